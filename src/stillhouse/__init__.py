@@ -1,0 +1,19 @@
+"""Make a trained image classifier smaller and faster without its training data."""
+
+from typing import TYPE_CHECKING, Any
+
+from stillhouse.errors import DivergedError, InputError
+
+if TYPE_CHECKING:
+    from stillhouse.api import Run, distill, evaluate, export, inspect, load, predict
+
+__all__ = ["DivergedError", "InputError", "Run", "distill", "evaluate", "export", "inspect", "load", "predict"]
+
+
+def __getattr__(name: str) -> Any:
+    # PyTorch takes seconds to import, and `--help` must not wait for it.
+    if name in __all__:
+        from stillhouse import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'stillhouse' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Networks as data: tracing, running, measuring and storing them."""

@@ -1,0 +1,16 @@
+"""Limits on input, well above what users bring. Past them, a refusal is kinder than a machine out of memory."""
+
+from stillhouse.errors import InputError
+
+MIN_INPUT_SIDE, MAX_INPUT_SIDE = 8, 2048
+MAX_CLASSES = 100_000
+MAX_EXPORT_BATCH = 65_536
+MAX_PICTURE_PIXELS = 150_000_000
+
+
+def check_input_shape(shape: tuple[int, int, int]) -> None:
+    channels, *sides = shape
+    if channels not in (1, 3):
+        raise InputError(f"the input has {channels} channels, not 1 (grey) or 3 (colour): the order is CxHxW")
+    if not all(MIN_INPUT_SIDE <= side <= MAX_INPUT_SIDE for side in sides):
+        raise InputError(f"the input is {sides[0]}x{sides[1]}: sides go from {MIN_INPUT_SIDE} to {MAX_INPUT_SIDE}")

@@ -1,0 +1,63 @@
+"""How a model wants its images, and how a photograph becomes one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
+
+
+@dataclass(frozen=True)
+class Convention:
+    """The model's own input is (pixel × input_range − mean) / std, with mean and std in its own channel order."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    layout: Literal["nchw", "nhwc"] = "nchw"
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    input_range: Literal[1, 255] = 1
+
+    def _affine(self) -> tuple[Tensor, Tensor]:
+        return torch.tensor(self.mean).view(-1, 1, 1), torch.tensor(self.std).view(-1, 1, 1)
+
+    def apply(self, images: Tensor) -> Tensor:
+        if self.channel_order == "bgr":
+            images = images.flip(1)
+        if self.input_range != 1 or any(self.mean) or set(self.std) != {1}:
+            mean, std = self._affine()
+            images = (images - mean / self.input_range) * (self.input_range / std)
+        return images.permute(0, 2, 3, 1) if self.layout == "nhwc" else images
+
+    def undo(self, native: Tensor) -> Tensor:
+        mean, std = self._affine()
+        images = ((native.permute(0, 3, 1, 2) if self.layout == "nhwc" else native) * std + mean) / self.input_range
+        return images.flip(1) if self.channel_order == "bgr" else images
+
+
+@dataclass(frozen=True)
+class Framing:
+    """Resize, then cut the input's size from the centre.
+
+    `resize` is the shorter side, or an exact height and width. None is the least that covers the input.
+    """
+
+    resize: int | tuple[int, int] | None = None
+    interpolation: Interpolation = "bilinear"
+
+    def apply(self, picture: Image.Image, input_shape: tuple[int, int, int]) -> Tensor:
+        """A C × H × W tensor of bytes."""
+        channels, height, width = input_shape
+        if isinstance(self.resize, tuple):
+            size = self.resize
+        else:
+            scale = max(height / picture.height, width / picture.width, (self.resize or 0) / min(picture.size))
+            size = max(int(picture.height * scale + 1e-6), height), max(int(picture.width * scale + 1e-6), width)
+        picture = picture.convert("L" if channels == 1 else "RGB")
+        picture = picture.resize(size[::-1], Image.Resampling[self.interpolation.upper()])
+        top, left = round((size[0] - height) / 2), round((size[1] - width) / 2)
+        pixels = np.array(picture.crop((left, top, left + width, top + height)))
+        return torch.from_numpy(pixels).view(height, width, channels).permute(2, 0, 1)

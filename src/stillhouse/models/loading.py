@@ -1,0 +1,181 @@
+"""From a TEACHER or student SPEC, in any of its forms, to a checked classifier."""
+
+import copy
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stillhouse.errors import InputError, first_line
+from stillhouse.graph.network import Network, value_shapes
+from stillhouse.graph.structure import Graph
+from stillhouse.graph.tracing import probe_images, trace
+from stillhouse.models.classifier import Classifier, Description
+from stillhouse.models.describing import Understood, redescribe, understand
+from stillhouse.models.source import Source
+from stillhouse.models.sources import python
+from stillhouse.models.storage import load_classifier
+from stillhouse.models.weights import check_finite, load_into, read_weights
+from stillhouse.settings import TeacherOptions
+
+ModelSpec = str | Path | nn.Module
+
+# Imported on demand: each takes seconds.
+_LIBRARIES = {"timm": "timm_models", "torchvision": "torchvision_models", "hf": "transformers_models"}
+_FORMS = "timm:NAME, hf:NAME, torchvision:NAME, builtin:NAME, file.py:factory, module:factory, an .onnx file or a run"
+
+
+def load_teacher(spec: ModelSpec, options: TeacherOptions) -> Classifier:
+    with torch.random.fork_rng(devices=[]):
+        if isinstance(spec, nn.Module):
+            module = copy.deepcopy(spec.module if isinstance(spec, nn.DataParallel) else spec).cpu()
+            if options.weights:
+                load_into(module, read_weights(options.weights), options.weights)
+            source = Source(module)
+        elif Path(spec).is_dir():
+            stored = load_classifier(Path(spec))
+            return Classifier(stored.graph, redescribe(stored.description, options))
+        elif _is_onnx(spec):
+            return _onnx_teacher(Path(spec), options)
+        else:
+            source = _find(str(spec), options)
+        check_finite(source.module.float().eval().state_dict())
+        return _traced(understand(source, options), source.module)
+
+
+def load_scorer(spec: ModelSpec, options: TeacherOptions) -> tuple[Callable[[Tensor], Tensor], Description]:
+    """Images in [0, 1] to logits. An ONNX file runs as it is, so that it is the file that gets scored."""
+    if _is_onnx(spec):
+        understood = _understand_onnx(Path(str(spec)), options)
+        return understood.logits_of(understood.module), understood.description
+    classifier = load_teacher(spec, options)
+    return Network(classifier.graph), classifier.description
+
+
+def options_for(spec: ModelSpec, options: TeacherOptions) -> TeacherOptions:
+    """Of options meant for two models at once, those that this one can take."""
+    if isinstance(spec, nn.Module) or not (_is_onnx(spec) or Path(spec).is_dir()):
+        return options
+    from stillhouse.models.sources.onnx_files import Runtime
+
+    if Path(spec).is_file() and Runtime(Path(spec)).stored_description() is None:
+        return options.model_copy(update={"weights": None})
+    return TeacherOptions(labels=options.labels, resize=options.resize, crop=options.crop, outputs=options.outputs)
+
+
+def load_student(spec: ModelSpec, teacher: Description) -> Graph:
+    """An architecture that takes the teacher's input and gives as many logits."""
+    if not isinstance(spec, nn.Module) and Path(spec).is_dir():
+        graph = load_classifier(Path(spec)).graph
+    else:
+        convention = teacher.native.convention
+        options = TeacherOptions(
+            input_shape=teacher.input_shape,
+            mean=convention.mean,
+            std=convention.std,
+            channel_order=convention.channel_order,
+            input_range=convention.input_range,
+            outputs=teacher.outputs,
+        )
+        if _is_onnx(spec):
+            graph = _onnx_teacher(Path(str(spec)), options, stated_wins=True).graph
+        else:
+            module = _untrained(spec, teacher.logits, teacher.input_shape[0]).float().eval()
+            graph = _traced(understand(Source(module), options), module).graph
+    logits = value_shapes(graph)[graph.output][1]
+    if (graph.input_shape, logits) != (teacher.input_shape, teacher.logits):
+        raise InputError(
+            f"the student takes {graph.input_shape} and gives {logits} logits, "
+            f"but the teacher takes {teacher.input_shape} and gives {teacher.logits}"
+        )
+    return graph
+
+
+def _is_onnx(spec: ModelSpec) -> bool:
+    return not isinstance(spec, nn.Module) and str(spec).lower().endswith(".onnx")
+
+
+@contextmanager
+def _library(kind: str, name: str) -> Iterator[Any]:
+    try:
+        yield importlib.import_module(f"stillhouse.models.sources.{_LIBRARIES[kind]}")
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"could not load {kind}:{name} (is the name right, and the hub within reach?): {first_line(error)}"
+        ) from error
+
+
+def _find(spec: str, options: TeacherOptions) -> Source:
+    kind, _, name = spec.partition(":")
+    if kind == "builtin":
+        return python.builtin_teacher(name, options.weights)
+    if kind in _LIBRARIES:
+        with _library(kind, name) as library:
+            return library.teacher(name, options.weights)
+    if Path(spec).is_file() and not spec.endswith((".py", ".safetensors")):
+        return python.pickled_teacher(Path(spec), options.trust)
+    if name:
+        return python.factory_teacher(spec, options.weights)
+    problem = "is not a model by itself" if Path(spec).exists() else "does not exist"
+    raise InputError(f"{spec} {problem}. A model is {_FORMS}")
+
+
+def _untrained(spec: ModelSpec, classes: int, channels: int) -> nn.Module:
+    if isinstance(spec, nn.Module):
+        return copy.deepcopy(spec).cpu()
+    kind, _, name = str(spec).partition(":")
+    if kind == "builtin":
+        return python.builtin_module(name, classes, channels)
+    if kind in _LIBRARIES:
+        with _library(kind, name) as library:
+            return library.untrained(name, classes, channels)
+    if not name:
+        raise InputError(f"{spec} is not a student. A student is {_FORMS}")
+    return python.factory_module(str(spec))
+
+
+def _traced(understood: Understood, module: nn.Module) -> Classifier:
+    description = understood.description
+    graph = trace(understood.scores_of(module), module, description.input_shape)
+    if not graph.layers():
+        raise InputError("the model is no classifier that can be distilled: it has no convolution or linear layer")
+    return understood.with_logits(graph)
+
+
+def _understand_onnx(path: Path, options: TeacherOptions, stated_wins: bool = False) -> Understood:
+    from stillhouse.models.sources.onnx_files import Runtime
+
+    if not path.is_file():
+        raise InputError(f"the file {path} does not exist")
+    if options.weights:
+        raise InputError("an ONNX file holds its own weights: leave out --weights")
+    runtime = Runtime(path)
+    if stored := runtime.stored_description():
+        return Understood(runtime, stored if stated_wins else redescribe(stored, options))
+    return understand(runtime.source(options.layout), options)
+
+
+def _onnx_teacher(path: Path, options: TeacherOptions, stated_wins: bool = False) -> Classifier:
+    from stillhouse.models.sources.onnx_files import convert
+
+    understood = _understand_onnx(path, options, stated_wins)
+    runtime: Any = understood.module
+    module = convert(path, runtime).eval()
+    check_finite(module.state_dict())
+    images = (probe_images(4, understood.description.input_shape) * 255).round() / 255
+    classifier = _traced(understood, module)
+    with torch.no_grad():
+        expected, converted = understood.scores_of(runtime)(images), understood.scores_of(module)(images)
+    if (expected - converted).abs().max() > 0.02 * expected.abs().max():
+        raise InputError(f"{path} gives other answers once converted to PyTorch, so it cannot be a teacher")
+    # The converter keeps some weights as buffers.
+    layers = (node for node in classifier.graph.nodes if node.op in ("conv2d", "linear", "layer_norm"))
+    weights = {name for node in layers for name in node.inputs} & classifier.graph.tensors.keys()
+    return replace(classifier, graph=replace(classifier.graph, learned=classifier.graph.learned | weights))
