@@ -1,0 +1,96 @@
+"""Sets the planner's cuts at each image size against each other."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from stillhouse.carving.options import Anatomy, Options, unpriced
+from stillhouse.carving.planning import Cuts, Offer, Planner, Tariff
+from stillhouse.carving.rescaling import Size, rescaled, smaller_sizes
+from stillhouse.carving.surgery import Carved, cut
+from stillhouse.graph.network import value_shapes
+from stillhouse.training.hardware import Hardware
+from stillhouse.training.losses import logit_error
+
+_SMALL_SIDE = 32
+_FORCE = 0
+_VERBOSE = False
+
+
+class Choices:
+    """The teacher's anatomy at its own image size (the key None), and at each smaller one that it allows."""
+
+    def __init__(self, anatomy: Anatomy, may_resize: bool, protected: set[str]) -> None:
+        self.anatomy, self._protected = anatomy, protected
+        self._sizes = smaller_sizes(anatomy.graph) if may_resize else []
+        self._anatomies: dict[Size | None, Anatomy | None] = {None: anatomy}
+        # Made-up images show the whole harm of resizing, but only part of that of other cuts: the less, the larger
+        # the images, as fewer of them fit in a run and they cover less of what the teacher knows.
+        self._resizing_weight = min(_SMALL_SIDE / min(anatomy.graph.input_shape[1:]), 1.0)
+        self._errors: dict[Size | None, float] = {None: 0.0}
+
+    def at(self, size: Size | None) -> Anatomy | None:
+        if size not in self._anatomies:
+            whole = self.anatomy.graph
+            graph = rescaled(whole, size) if size and size in self._sizes else None
+            if graph and any(
+                graph.tensors[n].shape != whole.tensors[n].shape for n in self._protected & whole.tensors.keys()
+            ):
+                graph = None
+            self._anatomies[size] = replace(self.anatomy, graph=graph, shapes=value_shapes(graph)) if graph else None
+        return self._anatomies[size]
+
+    def whole(self, tariff: Tariff) -> float:
+        return Planner(self.anatomy, Options({}, {}, {}, {}, {}), tariff).whole(tariff)
+
+    def carved(self, options: Options, cuts: Cuts) -> Carved:
+        anatomy = self.at(cuts.size)
+        assert anatomy is not None
+        return cut(anatomy, options, cuts)
+
+    def smallest(self, tariff: Tariff) -> tuple[Offer, Options]:
+        """The deepest cuts there are, whatever their error."""
+        options = unpriced(self.anatomy, tariff.multiple)
+        size, anatomy = next((s, a) for s in [*self._sizes[::-1], None] if (a := self.at(s)))
+        offer = Planner(anatomy, options, tariff).plan(0.0)
+        return replace(offer, cuts=replace(offer.cuts, size=size)), options
+
+    def use_images(self, images: Tensor, hardware: Hardware, batch: int) -> None:
+        """Resizing is priced by trying it on these, which are bytes."""
+        self._images, self._hardware, self._batch = images, hardware, batch
+
+    @torch.no_grad()
+    def _logits(self, anatomy: Anatomy) -> Tensor:
+        network = self._hardware.frozen(anatomy.graph)
+        with self._hardware.autocast():
+            return torch.cat([network(self._hardware.floats(x)).float() for x in self._images.split(self._batch)])
+
+    @cached_property
+    def _full_size_logits(self) -> Tensor:
+        return self._logits(self.anatomy)
+
+    def best(self, options: Options, target: float, tariff: Tariff, measure: Tariff | None = None) -> Offer:
+        """The least error at a cost of `target` or, where nothing reaches that, the least cost."""
+        offers: list[Offer] = []
+        for size in [None, *self._sizes]:
+            if (anatomy := self.at(size)) is None:
+                continue
+            if size not in self._errors:
+                self._errors[size] = self._resizing_weight * float(
+                    logit_error(self._logits(anatomy), self._full_size_logits)
+                )
+            if not (_FORCE or _VERBOSE) and any(
+                offer.cost <= target and offer.error < self._errors[size] for offer in offers
+            ):
+                break
+            offer = Planner(anatomy, options, tariff).plan(target, measure)
+            if _VERBOSE:
+                print("   ", size, f"resize {self._errors[size]:.3f} cuts {offer.error:.3f}", flush=True)
+            offers.append(Offer(replace(offer.cuts, size=size), offer.cost, offer.error + self._errors[size]))
+            if _FORCE and (size or (-1,))[0] == _FORCE:
+                return offers[-1]
+            if offer.cuts == Cuts():
+                break
+        return min(offers, key=lambda offer: (max(offer.cost, target), offer.error))

@@ -1,0 +1,149 @@
+"""Every cut that could be made, with the error that each depth of it would cause."""
+
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stillhouse.carving.sensitivity import Moments, Site, measure
+from stillhouse.carving.units import Group, Units, channel_dim, dense_layers, find_units
+from stillhouse.graph.landmarks import Block, residual_blocks
+from stillhouse.graph.network import value_shapes
+from stillhouse.graph.structure import Graph, Node
+
+_LEVELS = 16
+_UNSEEN = 1e-5
+_WIDEST_FACTORED = 2048
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """What a graph's structure allows, whatever its weights."""
+
+    graph: Graph
+    shapes: dict[str, torch.Size]
+    units: Units
+    blocks: list[Block]
+    factorable: list[Node]
+
+
+@dataclass(frozen=True)
+class Options:
+    """Errors by channels kept for each group, by rank for each layer, and of dropping each block."""
+
+    thinning: dict[str, dict[int, float]]
+    factoring: dict[str, dict[int, float]]
+    dropping: dict[str, float]
+    ranking: dict[str, Tensor]
+    outputs: dict[str, Moments]
+
+
+def dissect(graph: Graph, protected: Collection[str] = ()) -> Anatomy:
+    shapes, nodes = value_shapes(graph), graph.by_name()
+
+    def is_free(names: Collection[str]) -> bool:
+        return not any(tensor in protected for name in names for tensor in nodes[name].inputs)
+
+    blocks = [block for block in residual_blocks(graph, shapes) if is_free(block.nodes)]
+    # The first and last layers are cheap, and every error in them reaches the answer.
+    inner = [layer for layer in dense_layers(graph)[1:-1] if is_free([layer.name])]
+    factorable = [layer for layer in inner if 8 <= shapes[layer["weight"]][0] <= _WIDEST_FACTORED]
+    return Anatomy(graph, shapes, find_units(graph, protected), blocks, factorable)
+
+
+def sizes(whole: int, multiple: int) -> list[int]:
+    """The smaller sizes to consider, largest first."""
+    step = -(-whole // (_LEVELS * multiple)) * multiple
+    return list(range(step, whole, step))[::-1]
+
+
+def group_sizes(group: Group, multiple: int) -> list[int]:
+    return sizes(len(group.units), 1 if group.heads else multiple)
+
+
+def price(anatomy: Anatomy, images: Tensor, batch: int, multiple: int) -> Options:
+    """Channel counts and ranks are multiples of `multiple`."""
+    shapes, results = anatomy.shapes, anatomy.units.results
+    sites: dict[Hashable, Site] = {}
+    for group in anatomy.units.groups:
+        for reading in group.readings:
+            axis = results[reading]
+            columns = (axis.units == group.units[:, None]).nonzero()[:, 1]
+            if len(columns) % len(group.units) == 0:
+                sites[group.layer, reading] = Site(reading, axis.dim, columns.view(len(group.units), -1))
+    for layer in anatomy.factorable:
+        sites[layer.name] = Site(layer.name, channel_dim(layer, len(shapes[layer.name])))
+    last_layers = {b.join: [n for n in anatomy.graph.layers() if n.name in b.nodes][-1] for b in anatomy.blocks}
+    for block in anatomy.blocks:
+        sites["block", block.join] = Site(block.branch, channel_dim(last_layers[block.join], len(shapes[block.branch])))
+    moments = measure(anatomy.graph, images, sites, batch)
+
+    options = Options({}, {}, {}, {}, {layer.name: moments[layer.name] for layer in anatomy.factorable})
+    for group in anatomy.units.groups:
+        if seen := [moments[key] for reading in group.readings if (key := (group.layer, reading)) in moments]:
+            order, options.thinning[group.layer] = _eliminate(seen, group_sizes(group, multiple))
+            options.ranking[group.layer] = group.units[order]
+    for name, output in options.outputs.items():
+        root, _ = gradient_roots(output.gradients)
+        spectrum = torch.linalg.eigvalsh(root @ output.covariance @ root).flip(0).clamp_min(0)
+        options.factoring[name] = {rank: float(spectrum[rank:].sum()) for rank in sizes(len(spectrum), multiple)}
+    for block in anatomy.blocks:
+        branch = moments["block", block.join]
+        options.dropping[block.join] = float(
+            ((branch.covariance + branch.mean.outer(branch.mean)) * branch.gradients).sum()
+        )
+    return options
+
+
+def unpriced(anatomy: Anatomy, multiple: int) -> Options:
+    """Only the deepest form of each cut, with no error: enough to find how small a student can be."""
+    options = Options({}, {}, dict.fromkeys((block.join for block in anatomy.blocks), 0.0), {}, {})
+    for group in anatomy.units.groups:
+        options.thinning[group.layer] = dict.fromkeys(group_sizes(group, multiple)[-1:], 0.0)
+        options.ranking[group.layer] = group.units
+    for layer in anatomy.factorable:
+        width = anatomy.shapes[layer["weight"]][0]
+        options.factoring[layer.name] = dict.fromkeys(sizes(width, multiple)[-1:], 1.0)
+        identity = torch.eye(width)
+        options.outputs[layer.name] = Moments(torch.zeros(width), identity, identity)
+    return options
+
+
+def gradient_roots(gradients: Tensor) -> tuple[Tensor, Tensor]:
+    """G^½ and G^-½. No direction counts as free: the images that measured G were not real ones."""
+    values, vectors = torch.linalg.eigh(gradients)
+    roots = (values.clamp_min(0) + 0.1 * values.mean() + 1e-20).sqrt()
+    return (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T
+
+
+def _eliminate(readings: list[Moments], keep: list[int]) -> tuple[Tensor, dict[int, float]]:
+    """Remove first the channels that the others can best stand in for, as in optimal brain surgeon.
+
+    Returns the channels, most needed first, and the error at each size in `keep`.
+    """
+    states = []
+    for reading in readings:
+        variance = reading.covariance.diagonal().double()
+        ridge = (1e-3 * variance + _UNSEEN * variance.mean() + 1e-12).diag()
+        states.append((torch.linalg.inv(reading.covariance.double() + ridge), reading.gradients.double()))
+    alive, removed, total, errors = torch.arange(len(readings[0].mean)), [], 0.0, {}
+    for size in keep:
+        # A few at a time: two copies of one channel each look free to remove.
+        for count in torch.linspace(len(alive), size, 5).round().long().unique().flip(0)[1:].tolist():
+            order = sum((g.diagonal() / p.diagonal() for p, g in states), torch.tensor(0.0)).argsort(descending=True)
+            stay, go = order[:count], order[count:]
+            for index, (precision, gradients) in enumerate(states):
+                p_go, g_go = precision[go], gradients[go]
+                unexplained = torch.linalg.inv(p_go[:, go])
+                total += float((unexplained * g_go[:, go]).sum())
+                stand_in = unexplained @ p_go[:, stay]
+                cross = stand_in.T @ (g_go[:, stay] - g_go[:, go] @ stand_in / 2)
+                states[index] = (
+                    precision[stay][:, stay] - p_go[:, stay].T @ stand_in,
+                    gradients[stay][:, stay] - cross - cross.T,
+                )
+            removed.append(alive[go])
+            alive = alive[stay]
+        errors[size] = total
+    return torch.cat([alive, *removed[::-1]]), errors

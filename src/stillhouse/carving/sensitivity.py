@@ -1,0 +1,78 @@
+"""How each result varies over images, and how much the teacher's answer depends on it.
+
+An error e in a result costs about eᵀ G e, where G is the covariance of the gradients there. One forward and one
+backward pass give that for every place at once, so all cuts are priced on one scale without trying any of them.
+"""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stillhouse.graph.landmarks import last_features
+from stillhouse.graph.network import Network, value_shapes
+from stillhouse.graph.structure import Graph
+
+_MAX_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Site:
+    """Channels to watch in a result. `columns` is channels × indices; None is every index, one channel each."""
+
+    result: str
+    dim: int
+    columns: Tensor | None = None
+
+    def rows(self, value: Tensor) -> Tensor:
+        rows = value.detach().movedim(self.dim, -1).reshape(-1, value.shape[self.dim])
+        return rows if self.columns is None else rows[:, self.columns.T].flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class Moments:
+    mean: Tensor
+    covariance: Tensor
+    gradients: Tensor
+
+
+def _shrunk(matrix: Tensor, samples: int) -> Tensor:
+    """Few samples make channels look more alike than they are: trust the off-diagonal part less."""
+    trust = samples / (samples + len(matrix))
+    return trust * matrix + (1 - trust) * matrix.diagonal().diag()
+
+
+def measure(graph: Graph, images: Tensor, sites: Mapping[Hashable, Site], batch: int) -> dict[Hashable, Moments]:
+    """`images` are bytes."""
+    network = Network(graph, fixed=graph.tensors).to(images.device)
+    features = last_features(graph, value_shapes(graph))
+    watched = sorted({features, *(site.result for site in sites.values())})
+    sums: dict[Hashable, list[Tensor]] = {}
+    for chunk in images.split(batch):
+        chunk = (chunk / 255).contiguous(memory_format=torch.channels_last)
+        logits, values = network.tapped(chunk.requires_grad_(), watched)
+        centred = logits - logits.mean(1, keepdim=True) if logits.shape[1] > 1 else logits
+        probe = _random_projection(values[features]) + _random_projection(centred)
+        gradients = dict(zip(watched, torch.autograd.grad(probe, [values[name] for name in watched]), strict=True))
+        for key, site in sites.items():
+            rows, slopes = site.rows(values[site.result]), site.rows(gradients[site.result])
+            total = len(rows)
+            if total > _MAX_ROWS:
+                chosen = torch.randint(total, (_MAX_ROWS,))
+                rows, slopes = rows[chosen], slopes[chosen]
+            terms = [torch.tensor(len(rows)), rows.sum(0), rows.T @ rows, slopes.T @ slopes * (total / len(rows))]
+            sums[key] = [a + b for a, b in zip(sums[key], terms, strict=True)] if key in sums else terms
+    moments = {}
+    for key in sites:
+        count, first, second, slopes = (term.cpu() for term in sums.pop(key))
+        mean = first / count
+        covariance = _shrunk(second / count - mean.outer(mean), int(count))
+        moments[key] = Moments(mean, covariance, _shrunk(slopes / len(images), int(count)))
+    return moments
+
+
+def _random_projection(value: Tensor) -> Tensor:
+    """The squared change of this, on average, is the value's squared change relative to its size."""
+    size = (value.detach().square().sum() / len(value)).sqrt().clamp_min(1e-12)
+    return (value * torch.randn_like(value)).sum() / size

@@ -1,0 +1,193 @@
+"""The command line. Commands import their work when they run, so that `--help` needs no PyTorch."""
+
+import json as json_module
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
+
+from stillhouse.errors import DivergedError, InputError
+from stillhouse.methods import resolve_settings
+from stillhouse.settings import Settings, TeacherOptions, explained
+
+app = App(
+    name="stillhouse",
+    help="Make a trained image classifier smaller and faster without its training data.",
+    help_format="plaintext",
+    default_parameter=Parameter(negative_iterable=(), negative_none=()),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+Switch = Annotated[bool, Parameter(negative=())]
+ModelOptions = Annotated[TeacherOptions | None, Parameter(name="*")]
+
+
+def _given(options: TeacherOptions | None) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in options.model_fields_set} if options else {}
+
+
+def _show(lines: list[str]) -> None:
+    # A class name must not steer the terminal.
+    print("\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line).rstrip() for line in lines))
+
+
+def _show_json(value: Any) -> None:
+    print(json_module.dumps(value, indent=1, default=asdict))
+
+
+@app.command
+def distill(
+    teacher: str,
+    /,
+    *,
+    out: Path,
+    config: Path | None = None,
+    options: Annotated[Settings | None, Parameter(name="*")] = None,
+) -> int:
+    """Make a smaller, faster student of a teacher.
+
+    Args:
+        teacher: timm:NAME, hf:NAME, torchvision:NAME, builtin:NAME, file.py:factory, module:factory, an .onnx file
+            or an earlier run.
+        out: A new folder for the student and its report.
+        config: A TOML file of these options. The command line wins over it.
+    """
+    started, settings = time.monotonic(), resolve_settings(_given(options), config)
+    from stillhouse import api, summaries
+    from stillhouse.training.ranks import is_first_process
+
+    run = api.distill_with(teacher, None, out, settings, started)
+    if is_first_process():
+        _show(summaries.of_run(run))
+    if run.estimate.low < (settings.min_agreement or 0):
+        print(
+            f"stillhouse: the estimate's low end is under --min-agreement {settings.min_agreement:g}", file=sys.stderr
+        )
+        return 3
+    return 0
+
+
+@app.command
+def evaluate(
+    model: str,
+    data: Path,
+    /,
+    *,
+    teacher: str | None = None,
+    teacher_weights: Path | None = None,
+    json: Switch = False,
+    options: ModelOptions = None,
+) -> None:
+    """Score a model on images that you hold.
+
+    Args:
+        model: A run, an ONNX file, or a teacher in any form.
+        data: Class folders, a folder with a CSV of labels, or an .npz. With --teacher, labels are optional.
+        teacher: Also measure agreement with this model.
+        teacher_weights: The weights of --teacher, where --weights are those of MODEL.
+        json: Print JSON.
+    """
+    from stillhouse import api, summaries
+
+    scores = api.evaluate(model, data, teacher=teacher, teacher_weights=teacher_weights, **_given(options))
+    _show_json(scores) if json else _show(summaries.of_scores(scores))
+
+
+@app.command
+def predict(model: str, /, *images: Path, top: int = 5, json: Switch = False, options: ModelOptions = None) -> None:
+    """Classify image files.
+
+    Args:
+        model: A run, an ONNX file, or a teacher in any form.
+        images: Image files, or folders of them.
+        top: How many classes to show for each.
+        json: Print JSON.
+    """
+    from stillhouse import api, summaries
+
+    predictions = api.predict(model, images, top=top, **_given(options))
+    _show_json(predictions) if json else _show(summaries.of_predictions(predictions))
+
+
+@app.command
+def inspect(teacher: str, /, *, json: Switch = False, options: ModelOptions = None) -> None:
+    """Show what was understood of a teacher: input, classes, cost, and what can be cut.
+
+    Args:
+        teacher: A teacher in any form.
+        json: Print JSON.
+    """
+    from stillhouse import api, summaries
+
+    found = api.inspect(teacher, **_given(options))
+    _show_json(found) if json else _show(summaries.of_inspection(found))
+
+
+@app.command
+def export(
+    run: Path,
+    /,
+    *,
+    int8: Annotated[Switch, Parameter(name="--int8")] = False,
+    opset: int | None = None,
+    batch: int | None = None,
+    like_teacher: Switch = False,
+    out: Path | None = None,
+) -> None:
+    """Add another ONNX file to a run.
+
+    Args:
+        run: A finished run.
+        int8: Quantise weights and activations to eight bits.
+        opset: The ONNX opset. The default is 18.
+        batch: Fix the number of images that the file takes.
+        like_teacher: Take and give what the teacher does, as a drop-in file.
+        out: Where to write. By default in the run, under a name such as student.int8.onnx.
+    """
+    from stillhouse import api, summaries
+
+    _show(
+        summaries.of_export(
+            api.export(run, int8=int8, opset=opset, batch=batch, like_teacher=like_teacher, out=out), int8
+        )
+    )
+
+
+@app.command
+def demo(*, out: Path = Path("stillhouse-demo"), budget: str = "2m") -> None:
+    """Distil the bundled Fashion-MNIST teacher, offline, and score the result.
+
+    Args:
+        out: A new folder for the student.
+        budget: The time to spend.
+    """
+    from stillhouse import summaries
+    from stillhouse.demo import run_demo
+
+    _show(summaries.of_run(*run_demo(out, budget)))
+
+
+def run(arguments: list[str]) -> int:
+    """The exit status."""
+    try:
+        return app(arguments, exit_on_error=False, print_error=False) or 0
+    except CycloptsError as error:
+        status, message = 2, explained(error.__cause__) if isinstance(error.__cause__, ValidationError) else str(error)
+    except InputError as error:
+        status, message = 2, str(error)
+    except DivergedError as error:
+        status, message = 1, str(error)
+    except OSError as error:
+        status, message = 1, f"{error}. If a run was under way, mend that and add --resume"
+    except KeyboardInterrupt:
+        status, message = 130, "interrupted. If a run was under way, add --resume to go on with it"
+    print(f"stillhouse: {message}", file=sys.stderr)
+    return status
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

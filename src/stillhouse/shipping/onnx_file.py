@@ -1,0 +1,86 @@
+"""Writes graphs as ONNX."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import onnx
+import torch
+from pydantic import TypeAdapter
+from torch import Tensor, nn
+
+from stillhouse.errors import InputError, first_line
+from stillhouse.graph.network import Network
+from stillhouse.graph.structure import Graph
+from stillhouse.models.classifier import DESCRIPTION_KEY, Classifier, Description
+
+DEFAULT_OPSET = 18
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The ONNX tools' notes are about their own insides, and nothing that a user can act on."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+
+
+class _Applied(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, value: Tensor) -> Tensor:
+        return self.function(value)
+
+
+def function_to_onnx(
+    function: Callable[[Tensor], Tensor], example: Tensor, names: tuple[str, str], opset: int
+) -> onnx.ModelProto:
+    """`example` is a batch of two; the file takes any number."""
+    try:
+        with quietly():
+            program = torch.onnx.export(
+                _Applied(function).eval(),
+                (example,),
+                input_names=[names[0]],
+                output_names=[names[1]],
+                dynamic_shapes=({0: "batch"},),
+                opset_version=opset,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        raise InputError(
+            f"this model cannot be written as ONNX with opset {opset}: {first_line(error.__cause__ or error)}"
+        ) from error
+    assert program is not None
+    model = program.model_proto
+    if opset_of(model) != opset:
+        raise InputError(f"this model cannot be written with opset {opset}: try {DEFAULT_OPSET}")
+    # These hold stack traces, and with them paths on the machine that made the file.
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.value_info, *graph.input, *graph.output, *graph.initializer):
+        del part.metadata_props[:]
+    return model
+
+
+def opset_of(model: onnx.ModelProto) -> int:
+    return next(entry.version for entry in model.opset_import if entry.domain == "")
+
+
+def graph_to_onnx(graph: Graph, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+    return function_to_onnx(Network(graph), torch.zeros(2, *graph.input_shape), ("image", "logits"), opset)
+
+
+def student_to_onnx(student: Classifier, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+    """The file describes itself, so that `evaluate` and `predict` need no options for it."""
+    model = graph_to_onnx(student.graph, opset)
+    model.metadata_props.add(key=DESCRIPTION_KEY, value=TypeAdapter(Description).dump_json(student.description))
+    return model

@@ -1,0 +1,1 @@
+"""Making images under feedback from the teacher and the student."""

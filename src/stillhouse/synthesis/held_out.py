@@ -1,0 +1,23 @@
+"""Fresh images that no student has seen or shaped. One recipe serves every method, as the calibration requires."""
+
+import torch
+from torch import Tensor
+
+from stillhouse.models.classifier import top_class
+from stillhouse.settings import Recipe
+from stillhouse.synthesis.synthesizer import Synthesizer
+from stillhouse.training.teacher import Teacher
+from stillhouse.transfer.arbitrary import fused
+from stillhouse.transfer.bank import Bank
+from stillhouse.transfer.supply import Supply
+
+
+def held_out_images(teacher: Teacher, rounds: int, batch: int) -> Tensor:
+    shape, device = teacher.description.input_shape, teacher.hardware.device
+    starts = fused(2 * rounds * batch, shape)
+    arbitrary = Bank.of(starts, top_class(teacher.logits(starts, batch)), device)
+    supply = Supply(arbitrary, Bank(rounds * batch, shape, device), Bank(1, shape, device), 0.0)
+    synthesizer = Synthesizer(teacher, Recipe(), batch)
+    for _ in range(rounds):
+        supply.synthesized.add(*synthesizer.round(supply))
+    return supply.synthesized.images.to(torch.device("cpu"))

@@ -1,0 +1,1 @@
+"""The losses, the budget and the one loop."""

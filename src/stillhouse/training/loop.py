@@ -1,0 +1,155 @@
+"""The one loop, for every method, device and number of ranks."""
+
+import math
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stillhouse.errors import DivergedError
+from stillhouse.settings import Recipe
+from stillhouse.synthesis.feedback import DisagreementFeedback, RotationFeedback, held_still
+from stillhouse.synthesis.synthesizer import StudentFeedback, Synthesizer
+from stillhouse.training.budget import Budget
+from stillhouse.training.losses import logit_error
+from stillhouse.training.objective import Objective
+from stillhouse.training.optimizer import build_optimizer, learning_rate
+from stillhouse.training.ranks import Ranks
+from stillhouse.training.schedule import Schedule
+from stillhouse.training.teacher import Teacher
+from stillhouse.transfer.augmentation import mix, recolour, shift
+from stillhouse.transfer.supply import Supply
+
+_STEPS_PER_POINT = 10
+# Images made later than this would hardly be trained on.
+_LAST_ROUND = 0.85
+_RECOLOUR = 0.0
+
+
+@dataclass
+class History:
+    """`curve` has a step, the mean loss and the mean logit error since the point before."""
+
+    step: int = 0
+    curve: list[tuple[int, float, float]] = field(default_factory=list)
+    round_losses: list[float] = field(default_factory=list)
+    converged: bool = False
+
+
+def has_converged(round_losses: list[float], patience: int | None) -> bool:
+    """Whether the last `patience` rounds brought no new lowest loss."""
+    if patience is None or len(round_losses) <= patience:
+        return False
+    return min(round_losses[-patience:]) >= min(round_losses[:-patience])
+
+
+class Trainer:
+    def __init__(
+        self,
+        teacher: Teacher,
+        objective: Objective,
+        supply: Supply,
+        synthesizer: Synthesizer | None,
+        recipe: Recipe,
+        schedule: Schedule,
+        ranks: Ranks,
+    ) -> None:
+        self.teacher, self.objective, self.supply, self.synthesizer = teacher, objective, supply, synthesizer
+        self.recipe, self.schedule, self.ranks, self.hardware = recipe, schedule, ranks, teacher.hardware
+        self.synchronised = ranks.synchronised(objective.train())
+        self.parameters: list[Tensor] = [each for each in objective.parameters() if each.requires_grad]
+        self.optimizer = build_optimizer(self.parameters, recipe, self.hardware.bfloat16)
+        feedback = recipe.student_feedback if synthesizer else "none"
+        self.rotation = RotationFeedback(objective, teacher, recipe) if feedback == "rotation" else None
+        self.student_feedback: StudentFeedback | None = (
+            DisagreementFeedback(objective) if feedback == "disagreement" else self.rotation
+        )
+        self.history = History()
+        self._sums = torch.zeros(3, device=self.hardware.device)
+
+    def train(self, budget: Budget, after_step: Callable[[], None]) -> None:
+        history = self.history
+        while not history.converged:
+            progress = self.ranks.agree(lambda: budget.training_progress(history.step))
+            if progress >= 1 and history.step:
+                break
+            self._step(min(progress, 1.0))
+            if self.synthesizer and history.step % self.schedule.student_steps == 0 and progress < _LAST_ROUND:
+                self._synthesize(self.synthesizer)
+            if history.step == 1 or history.step % _STEPS_PER_POINT == 0:
+                self._record()
+            after_step()
+        self._record()
+        # An error of 1 is that of a student who says nothing.
+        if history.curve[-1][2] > 4 * max(history.curve[0][2], 1.0):
+            raise self._diverged()
+
+    def _augmented(self, images: Tensor) -> Tensor:
+        """Labels from the bank hold for small shifts. Without them, anything goes: the teacher labels the result."""
+        images = shift(self.hardware.floats(images), flip=self.recipe.mixing > 0)
+        if _RECOLOUR:
+            images = recolour(images, _RECOLOUR)
+        return self.hardware.floats(mix(images, self.recipe.mixing) if self.recipe.mixing else images)
+
+    def _step(self, progress: float) -> None:
+        images, labels = self.supply.sample(self.schedule.batch)
+        images = self._augmented(images)
+        taught, features = self.objective.ask(images)
+        with self.hardware.autocast():
+            loss, logits = self.synchronised(images, labels, taught, features)
+        self.optimizer.zero_grad()
+        loss.backward()
+        if self.recipe.optimizer == "sgd":
+            torch.nn.utils.clip_grad_norm_(self.parameters, 5.0)
+        self.optimizer.param_groups[0]["lr"] = learning_rate(self.recipe, progress, self.history.step)
+        self.optimizer.step()
+        if self.rotation:
+            self.rotation.update(images, labels)
+        error = logit_error(logits.detach(), taught, self.objective.multi_label)
+        self._sums += torch.stack([torch.ones_like(error), loss.detach(), error])
+        self.history.step += 1
+
+    def _synthesize(self, synthesizer: Synthesizer) -> None:
+        images, labels = synthesizer.round(self.supply, self.student_feedback)
+        self.supply.synthesized.add(images, labels)
+        if self.rotation and self.recipe.fresh_rounds:
+            self.rotation.start_afresh()
+        if self.recipe.patience:
+            images = self.hardware.floats(images)
+            with torch.no_grad(), held_still(self.objective), self.hardware.autocast():
+                loss, _ = self.objective(images, labels, *self.objective.ask(images))
+            losses = self.history.round_losses
+            losses.append(float(loss))
+            self.history.converged = self.ranks.agree(lambda: has_converged(losses, self.recipe.patience))
+
+    def _record(self) -> None:
+        count, loss, error = self._sums.tolist()
+        self._sums.zero_()
+        if count:
+            self.history.curve.append((self.history.step, loss / count, error / count))
+        if not math.isfinite(loss + error) or not torch.stack(torch._foreach_norm(self.parameters)).isfinite().all():
+            raise self._diverged()
+
+    def _diverged(self) -> DivergedError:
+        return DivergedError(
+            f"training diverged by step {self.history.step}, so no student was saved: try a lower --learning-rate"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "objective": self.objective.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "rotation": self.rotation.state_dict() if self.rotation else None,
+            "history": asdict(self.history),
+            "sums": self._sums,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.objective.load_state_dict(state["objective"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.rotation:
+            self.rotation.load_state_dict(state["rotation"])
+        self.history = History(**state["history"])
+        self._sums.copy_(state["sums"])

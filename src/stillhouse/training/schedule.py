@@ -1,0 +1,66 @@
+"""How large each part of a run is, given how much work fits in it."""
+
+from dataclasses import dataclass
+from math import log2, prod
+
+import torch
+
+from stillhouse.settings import Settings
+from stillhouse.training.teacher import Teacher
+
+# In forward passes of the teacher, for each image.
+TRAINING_COST, SYNTHESIS_COST = 3.5, 3.0
+_BANK_BYTES = 128 << 20
+_WARM = 0.25
+_CANDIDATES = 0.12
+
+
+@dataclass(frozen=True)
+class Schedule:
+    batch: int
+    synthesis_batch: int
+    candidates: int
+    per_class: int
+    warm_rounds: int
+    student_steps: int
+    carving_images: int
+    held_out_rounds: int
+    bank_capacity: int
+
+
+def _between(low: float, value: float, high: float) -> int:
+    return int(max(low, min(value, high)))
+
+
+def fitting_batch(teacher: Teacher) -> int:
+    """What suits the device, or less where the teacher's activations would crowd its memory."""
+    device = teacher.hardware.device
+    on_gpu = device.type == "cuda"
+    values = torch.cuda.get_device_properties(device).total_memory / 32 if on_gpu else 2e8
+    return 2 ** _between(1, log2(values / teacher.values_per_image), 8 if on_gpu else 5)
+
+
+def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_batch: int, work: float) -> Schedule:
+    """`work` is the number of forward passes of the teacher that the run has time for."""
+    classes = teacher.description.class_count
+    capacity = max(_BANK_BYTES // prod(teacher.description.input_shape), 4 * synthesis_batch)
+    round_cost = synthesis_batch * settings.synthesis_steps * SYNTHESIS_COST
+    share = 0.0 if settings.synthesis == "none" else settings.synthesis_share
+    rounds = work * share / round_cost
+    warm_rounds = _between(share > 0, rounds * _WARM, capacity / synthesis_batch / 4)
+    if settings.warm_images is not None and share:
+        warm_rounds = max(-(-settings.warm_images // synthesis_batch), not settings.arbitrary)
+    steps = work * (1 - share) / (batch * TRAINING_COST)
+    candidates = _between(4 * batch, work * (_CANDIDATES / 3 if share else _CANDIDATES), 2 * capacity)
+    per_class = settings.per_class or _between(1, candidates / 2 / classes + 1, max(capacity / classes, 1))
+    return Schedule(
+        batch=batch,
+        synthesis_batch=synthesis_batch,
+        candidates=candidates,
+        per_class=per_class,
+        warm_rounds=warm_rounds,
+        student_steps=settings.student_steps or max(round(steps / max(rounds * (1 - _WARM), 1)), 1),
+        carving_images=_between(2 * batch, work / 200, 8 * batch),
+        held_out_rounds=_between(1, work * 0.03 / (batch * 10 * SYNTHESIS_COST), 8),
+        bank_capacity=max(capacity, 2 * (settings.warm_images or 0)),
+    )

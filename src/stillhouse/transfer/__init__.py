@@ -1,0 +1,1 @@
+"""Images without data: where they come from, and how they are balanced, kept and augmented."""

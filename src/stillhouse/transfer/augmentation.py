@@ -1,0 +1,46 @@
+"""Random changes to whole batches, on their device. The teacher labels the result, so none can mislabel an image."""
+
+import torch
+from torch import Tensor
+
+
+def _rand(like: Tensor, *shape: int) -> Tensor:
+    return torch.rand(len(like), *shape, device=like.device)
+
+
+def shift(images: Tensor, flip: bool) -> Tensor:
+    """Move each image by up to an eighth of its size, in whole pixels so that it stays sharp."""
+    count, _, height, width = images.shape
+
+    def indices(size: int) -> Tensor:
+        moved = torch.arange(size, device=images.device) + ((_rand(images, 1) * 2 - 1) * size / 8).round().long()
+        return (size - 1) - ((size - 1) - moved.abs()).abs()
+
+    rows, columns = indices(height), indices(width)
+    if flip:
+        columns = torch.where(_rand(images, 1) < 0.5, columns.flip(1), columns)
+    which = torch.arange(count, device=images.device)[:, None, None]
+    return images.permute(0, 2, 3, 1)[which, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+
+def recolour(images: Tensor, strength: float) -> Tensor:
+    """Vary contrast, brightness and the balance of the channels."""
+    mean = images.mean((1, 2, 3), keepdim=True)
+    contrast = ((_rand(images, 1, 1, 1) - 0.5) * 2 * strength).exp()
+    offset = (_rand(images, 1, 1, 1) - 0.5 + (_rand(images, images.shape[1], 1, 1) - 0.5) / 2) * strength / 2
+    return ((images - mean) * contrast + mean + offset).clamp(0, 1)
+
+
+def mix(images: Tensor, share: float) -> Tensor:
+    """Blend `share` of the images with their neighbours in the batch: half evenly, half by pasting a box."""
+    _, _, height, width = images.shape
+
+    def band(size: int) -> Tensor:
+        return (torch.linspace(0, 1, size, device=images.device) - _rand(images, 1)).abs() < 0.15 + 0.3 * _rand(
+            images, 1
+        )
+
+    box = (band(height)[:, :, None] & band(width)[:, None, :])[:, None].to(images.dtype)
+    choice = _rand(images, 1, 1, 1)
+    weight = torch.where(choice < share * 0.5, _rand(images, 1, 1, 1) / 2, box) * (choice < share)
+    return images.lerp(images.roll(1, 0), weight)
