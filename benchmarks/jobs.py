@@ -1,0 +1,119 @@
+"""The named jobs, and the unit in which their budgets are given."""
+
+import runpy
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+from stillhouse import demo
+from stillhouse.models.architectures import CifarResNet
+
+HERE = Path(__file__).resolve().parent
+WORK = HERE / "work"
+DATA = WORK / "data"
+
+
+@dataclass(frozen=True)
+class Job:
+    """`describe` says what the teacher is; `distil` is what the job asks for."""
+
+    teacher: str
+    describe: dict[str, Any]
+    test: Path
+    passes: int
+    distil: dict[str, Any] = field(default_factory=dict)
+
+
+CIFAR = {"input_shape": (3, 32, 32), "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+FASHION = {"input_shape": (1, 28, 28), "mean": 0.286, "std": 0.353}
+REFERENCE = Job(
+    "builtin:cifar-resnet56",
+    CIFAR | {"weights": DATA / "cifar10-resnet56.safetensors"},
+    DATA / "cifar10-test.npz",
+    100_000,
+    {"shrink": 3.1},
+)
+DEMO = Job(demo.TEACHER, demo.TEACHER_OPTIONS, demo.TEST_IMAGES, 100_000, {"shrink": 2})
+
+
+def _imagenet(teacher: str, passes: int) -> Job:
+    return Job(teacher, {}, WORK / "imagenet-sample.npz", passes, {"shrink": 1.5})
+
+
+def _fashion(factory: str, name: str) -> Job:
+    describe = FASHION | {"weights": WORK / f"{name}.safetensors"}
+    return Job(f"{HERE}/small_teachers.py:{factory}", describe, WORK / f"{name}-test.npz", 600_000, {"shrink": 2})
+
+
+JOBS = {
+    "reference": REFERENCE,
+    "speedup": replace(REFERENCE, distil={"speedup": 2}),
+    "feedback": replace(REFERENCE, distil={"shrink": 2, "method": "feedback"}),
+    "balanced": replace(REFERENCE, distil={"shrink": 2, "method": "balanced"}),
+    "onnx": replace(REFERENCE, teacher=str(WORK / "resnet56.onnx"), describe=CIFAR, distil={"shrink": 2}),
+    "resnet34": _imagenet("timm:resnet34.a1_in1k", 10_000),
+    "vit": _imagenet("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", 20_000),
+    "resnet50": _imagenet("hf:microsoft/resnet-50", 2_500),
+    "mobilenet": _imagenet("timm:mobilenetv3_small_100.lamb_in1k", 30_000),
+    "demo": DEMO,
+    "demo-4": replace(DEMO, distil={"shrink": 4}),
+    "demo-4-own": replace(DEMO, distil={"shrink": 4, "images": WORK / "fashion-50.npz"}),
+    "plain": _fashion("plain_two_class", "plain"),
+    "mixup": _fashion("stack", "mixup"),
+}
+
+
+def reference_module() -> torch.nn.Module:
+    module = CifarResNet(56, 10, 3)
+    module.load_state_dict(load_file(REFERENCE.describe["weights"]))
+    return module.eval()
+
+
+def prepare(job: Job) -> None:
+    """Make the files that the job derives from others."""
+    if job.teacher.endswith(".onnx") and not Path(job.teacher).exists():
+        torch.onnx.export(reference_module(), (torch.zeros(1, 3, 32, 32),), job.teacher, external_data=False)
+    if job.test.name == "imagenet-sample.npz" and not job.test.exists():
+        files = sorted((DATA / "imagenet-sample").glob("*.jpg"))
+        images = np.stack([Image.open(file).convert("RGB") for file in files])
+        np.savez(job.test, images=images, labels=[int(file.name[:3]) for file in files])
+    if (own := job.distil.get("images")) and not own.exists():
+        script = runpy.run_path(str(HERE.parent / "scripts/train_teachers.py"))
+        np.savez(own, images=script["read_split"](script["FASHION_MNIST"], "train")[0][:50])
+
+
+def _plain_teacher(job: Job) -> torch.nn.Module:
+    kind, _, name = job.teacher.rpartition(":")
+    if kind == "timm":
+        import timm
+
+        return timm.create_model(name, pretrained=True)
+    if kind == "hf":
+        import transformers
+
+        return transformers.AutoModelForImageClassification.from_pretrained(name)
+    if job.describe["input_shape"] == CIFAR["input_shape"]:
+        return reference_module()
+    module = CifarResNet(20, 10, 1) if kind == "builtin" else runpy.run_path(kind)[name]()
+    module.load_state_dict(load_file(job.describe["weights"]))
+    return module
+
+
+@torch.no_grad()
+def seconds_per_pass(job: Job) -> float:
+    """The plain teacher's time for one image: eager, float32, channels-last, over ten seconds."""
+    shape = job.describe.get("input_shape", (3, 224, 224))
+    module = _plain_teacher(job).eval().to(memory_format=torch.channels_last)
+    images = torch.randn(16 if shape[1] >= 224 else 64, *shape).contiguous(memory_format=torch.channels_last)
+    module(images)
+    began, seen = time.monotonic(), 0
+    while time.monotonic() - began < 10:
+        module(images)
+        seen += len(images)
+    return (time.monotonic() - began) / seen

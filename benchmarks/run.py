@@ -1,0 +1,107 @@
+"""Run a named job through the public interface, and write the tables and the plot of docs/benchmarks.md.
+
+python benchmarks/run.py reference --seeds 0 1 2 --baselines
+python benchmarks/run.py reference --passes 20000 --variant default no-synthesis
+"""
+
+import argparse
+import json
+import multiprocessing
+import resource
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import stillhouse
+from baselines import BASELINES, run_baseline
+from jobs import JOBS, WORK, Job, prepare, seconds_per_pass
+from tables import publish, save_result
+
+VARIANTS: dict[str, dict[str, Any]] = {
+    "default": {},
+    "no-balance": {"balance": False},
+    "no-synthesis": {"synthesis": "none"},
+    "no-student-feedback": {"student_feedback": "none"},
+    "rotation-feedback": {"student_feedback": "rotation", "alpha": 10},
+    "no-refit": {"refit": False},
+    "no-rescaling": {"rescale": False},
+    "with-focal-loss": {"focal_weight": 1},
+    "with-sharing": {"share": ["conv1", "bn1", "linear"]},
+}
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a fresh process, so that its memory and its allocator's settings are its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def distil(job: Job, options: dict[str, Any], out: Path) -> dict[str, Any]:
+    run = stillhouse.distill(job.teacher, out=out, quiet=True, save_start=True, **job.describe, **job.distil | options)
+    return run.record | {"memory_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2)}
+
+
+def teacher_top1(name: str) -> float:
+    job, kept = JOBS[name], WORK / f"{name}-teacher.json"
+    if not kept.exists():
+        kept.write_text(json.dumps(stillhouse.evaluate(job.teacher, job.test, **job.describe).top1))
+    return json.loads(kept.read_text())
+
+
+def measure(name: str, options: dict[str, Any], int8: bool) -> dict[str, Any]:
+    job, out = JOBS[name], Path(tempfile.mkdtemp(prefix=f"{name}-", dir=WORK))
+    record = alone(distil, job, options, out / "run")
+    result = {key: record[key] for key in ("shrink", "speedup", "memory_gb")} | {
+        "teacher_top1": teacher_top1(name),
+        "top1": stillhouse.evaluate(out / "run/student.onnx", job.test).top1,
+        "start_top1": stillhouse.evaluate(out / "run/start", job.test).top1,
+        "estimate": [record["estimate"][key] for key in ("low", "agreement", "high")],
+        "seconds": record["seconds"],
+        "steps": record["training"]["steps"],
+    }
+    if int8:
+        file = stillhouse.export(out / "run", int8=True)
+        result["int8"] = {
+            "top1": stillhouse.evaluate(file.path, job.test).top1,
+            "smaller": round(file.float_bytes / file.bytes, 2),
+            "faster": round(file.float_milliseconds / file.milliseconds, 2),
+        }
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--passes", nargs="+", type=int, help="budgets; by default the job's own")
+    parser.add_argument("--variant", nargs="*", choices=VARIANTS, default=["default"])
+    parser.add_argument("--baselines", action="store_true", help="run both baselines of the reference job too")
+    parser.add_argument("--int8", action="store_true", help="score the int8 export too")
+    arguments = parser.parse_args()
+    for name in arguments.jobs:
+        prepare(JOBS[name])
+        pass_seconds = alone(seconds_per_pass, JOBS[name])
+        for passes in arguments.passes or [JOBS[name].passes]:
+            for variant in [*arguments.variant, *(BASELINES if arguments.baselines else ())]:
+                for seed in arguments.seeds[: 1 if variant in BASELINES else None]:
+                    budget = round(passes * pass_seconds, 1)
+                    if variant in BASELINES:
+                        result = {"top1": alone(run_baseline, variant, budget, seed)}
+                    else:
+                        result = measure(name, VARIANTS[variant] | {"budget": budget, "seed": seed}, arguments.int8)
+                    result = {
+                        "job": name,
+                        "variant": variant,
+                        "passes": passes,
+                        "seed": seed,
+                        "budget": budget,
+                    } | result
+                    print(json.dumps(result), flush=True)
+                    save_result(result)
+    publish()
+
+
+if __name__ == "__main__":
+    main()
