@@ -193,9 +193,11 @@ def test_a_transformer_exported_with_a_batch_of_one(dynamo, tmp_path):
 def test_an_unsupported_onnx_operator_is_named(trained, command, tmp_path):
     torch.onnx.export(trained, (IMAGES[:1],), tmp_path / "odd.onnx", dynamo=False)
     model = onnx.load(tmp_path / "odd.onnx")
-    next(node for node in model.graph.node if node.op_type == "Relu").op_type = "Hardmax"
+    node = next(node for node in model.graph.node if node.op_type == "Relu")
+    node.op_type, node.domain = "QuickGelu", "com.microsoft"
+    model.opset_import.add(domain="com.microsoft", version=1)
     onnx.save(model, tmp_path / "odd.onnx")
-    assert command("inspect", tmp_path / "odd.onnx", "--mean=0", "--std=1").refused("Hardmax")
+    assert command("inspect", tmp_path / "odd.onnx", "--mean=0", "--std=1").refused("QuickGelu")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stillhouse.carving.rescaling import rescaled
 from stillhouse.carving.students import Carver, Start
 from stillhouse.errors import InputError
 from stillhouse.graph.structure import Graph
-from stillhouse.models.classifier import top_class
+from stillhouse.models.classifier import Classifier, top_class
 from stillhouse.progress import Progress, clock
 from stillhouse.settings import Settings
 from stillhouse.synthesis.synthesizer import Synthesizer
@@ -152,14 +153,11 @@ class Distillation:
         assert isinstance(self.student, Start)
         hardware, graph = self.teacher.hardware, self.student.graph
         sample = hardware.floats(self.supply.sample(2 * self.schedule.batch)[0])
-        objective = Objective(
-            hardware.network(graph, self.student.shared),
-            graph,
-            self.teacher,
-            self.settings,
-            sample,
-            self.student.plan.cuts.size if self.student.plan else None,
-        )
+        size = self.student.plan.cuts.size if self.student.plan else None
+        smaller = rescaled(self.teacher.graph, size) if size else None
+        guide = Teacher(Classifier(smaller, self.teacher.description), hardware) if smaller else None
+        student = hardware.network(graph, self.student.shared)
+        objective = Objective(student, graph, self.teacher, self.settings, sample, guide)
         return Trainer(self.teacher, objective, self.supply, self.synthesizer, self.settings, self.schedule, self.ranks)
 
     @contextmanager

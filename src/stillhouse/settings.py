@@ -174,7 +174,7 @@ class Recipe(_Options):
     """Refit a carved student by least squares before training."""
     distil_loss: Literal["kl", "mse", "ce"] = "kl"
     """Compares the outputs: softened KL divergence, squared error of logits, or cross-entropy."""
-    tau: PositiveFloat = 4.0
+    tau: PositiveFloat = 2.0
     """τ, the temperature of the KL divergence."""
     label_weight: Weight = 0.0
     """The weight of the cross-entropy with the class that an image was made for."""
@@ -184,7 +184,7 @@ class Recipe(_Options):
     """γ, the focal loss's exponent."""
     features: Literal["stages", "last"] = "stages"
     """Match features at every stage by relative error, or only the last map, by MSE through a learned mapping."""
-    beta: Weight = 30.0
+    beta: Weight = 150.0
     """β, the weight of the feature error."""
     mixing: Share = 0.5
     """The share of training images that are mixed with another, after a random flip."""

@@ -15,8 +15,6 @@ from stillhouse.training.hardware import Hardware
 from stillhouse.training.losses import logit_error
 
 _SMALL_SIDE = 32
-_FORCE = 0
-_VERBOSE = False
 
 
 class Choices:
@@ -81,16 +79,10 @@ class Choices:
                 self._errors[size] = self._resizing_weight * float(
                     logit_error(self._logits(anatomy), self._full_size_logits)
                 )
-            if not (_FORCE or _VERBOSE) and any(
-                offer.cost <= target and offer.error < self._errors[size] for offer in offers
-            ):
+            if any(offer.cost <= target and offer.error < self._errors[size] for offer in offers):
                 break
             offer = Planner(anatomy, options, tariff).plan(target, measure)
-            if _VERBOSE:
-                print("   ", size, f"resize {self._errors[size]:.3f} cuts {offer.error:.3f}", flush=True)
             offers.append(Offer(replace(offer.cuts, size=size), offer.cost, offer.error + self._errors[size]))
-            if _FORCE and (size or (-1,))[0] == _FORCE:
-                return offers[-1]
             if offer.cuts == Cuts():
                 break
         return min(offers, key=lambda offer: (max(offer.cost, target), offer.error))

@@ -13,7 +13,10 @@ from stillhouse.graph.network import value_shapes
 from stillhouse.graph.structure import Graph, Node
 
 _LEVELS = 16
-_UNSEEN = 1e-5
+# Made-up images leave asleep some channels that real ones wake, so each is taken to vary by this share of the mean.
+_UNSEEN = 0.1
+# A dropped block leaves no layer that a refit could mend.
+_DROPPING = 1.5
 _WIDEST_FACTORED = 2048
 
 
@@ -90,7 +93,7 @@ def price(anatomy: Anatomy, images: Tensor, batch: int, multiple: int) -> Option
         options.factoring[name] = {rank: float(spectrum[rank:].sum()) for rank in sizes(len(spectrum), multiple)}
     for block in anatomy.blocks:
         branch = moments["block", block.join]
-        options.dropping[block.join] = float(
+        options.dropping[block.join] = _DROPPING * float(
             ((branch.covariance + branch.mean.outer(branch.mean)) * branch.gradients).sum()
         )
     return options

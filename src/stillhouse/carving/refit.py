@@ -58,7 +58,11 @@ def refit(teacher: Graph, carved: Carved, images: Tensor, fixed: Collection[str]
                 if goal in carved.kept:
                     dim, kept = carved.kept[goal]
                     target = target.index_select(dim, kept.to(target.device))
-                _fit(node, student.values, target if beside is None else target - beside)
+                weight = graph.tensors[node["weight"]]
+                # A layer that was not cut has little to gain, and with so few examples it would learn them by heart.
+                is_whole = weight.shape == teacher.tensors[node["weight"]].shape
+                if not is_whole or target.numel() / len(weight) > 2 * weight[0].numel():
+                    _fit(node, student.values, target if beside is None else target - beside)
         student.step(node)
     return graph.edited(tensors={name: student.values[name].cpu() for name in graph.tensors})
 

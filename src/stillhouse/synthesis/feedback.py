@@ -15,9 +15,8 @@ from stillhouse.training.losses import label_cross_entropy, logit_error
 from stillhouse.training.objective import Objective
 from stillhouse.training.teacher import Teacher
 
-_STATISTICS = 10.0
-_CLASS = 0.3
-_SMOOTH = 0.0
+# Beside the statistics. A strong pull to the class gives images that only fool the teacher.
+_STATISTICS, _CLASS = 10.0, 0.15
 
 
 class TeacherFeedback:
@@ -35,12 +34,11 @@ class TeacherFeedback:
         logits, values = self.network.tapped(images, {each.result for each in self.remembered})
         logits = logits.float()
         loss = label_cross_entropy(logits, classes, self.multi_label)
+        if not self.remembered:
+            return loss, logits
         if self.absolute:
-            return loss + (absolute_distance(values, self.remembered) if self.remembered else 0), logits
-        loss = _CLASS * loss + _SMOOTH * (images.diff(dim=2).abs().mean() + images.diff(dim=3).abs().mean())
-        if self.remembered:
-            loss = loss + _STATISTICS * relative_distance(values, self.remembered)
-        return loss, logits
+            return loss + absolute_distance(values, self.remembered), logits
+        return _CLASS * loss + _STATISTICS * relative_distance(values, self.remembered), logits
 
 
 @contextmanager

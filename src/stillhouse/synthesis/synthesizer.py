@@ -16,8 +16,6 @@ from stillhouse.transfer.bank import to_bytes
 from stillhouse.transfer.supply import Supply
 
 StudentFeedback = Callable[[Tensor, Tensor, Tensor], Tensor]
-_DECAY = 0.0
-_B1 = 0.5
 
 
 class Synthesizer:
@@ -51,7 +49,7 @@ class Synthesizer:
     def optimise(self, canvas: nn.Module, classes: Tensor, student_feedback: StudentFeedback | None = None) -> Tensor:
         """The images of the step with the lowest loss."""
         recipe = self.recipe
-        optimizer = torch.optim.Adam(canvas.parameters(), recipe.synthesis_learning_rate, betas=(_B1, 0.99))
+        optimizer = torch.optim.Adam(canvas.parameters(), recipe.synthesis_learning_rate, betas=(0.5, 0.99))
         lowest, best = torch.tensor(torch.inf, device=classes.device), torch.zeros((), device=classes.device)
         for step in range(recipe.synthesis_steps):
             with self.hardware.autocast():
@@ -63,9 +61,6 @@ class Synthesizer:
             best = torch.where(loss < lowest, images.detach(), best)
             lowest = lowest.fmin(loss.detach())
             if step + 1 < recipe.synthesis_steps:
-                optimizer.param_groups[0]["lr"] = recipe.synthesis_learning_rate * (
-                    1 - _DECAY * step / (recipe.synthesis_steps - 1)
-                )
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()

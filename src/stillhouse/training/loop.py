@@ -19,19 +19,19 @@ from stillhouse.training.optimizer import build_optimizer, learning_rate
 from stillhouse.training.ranks import Ranks
 from stillhouse.training.schedule import Schedule
 from stillhouse.training.teacher import Teacher
-from stillhouse.transfer.augmentation import mix, recolour, shift
+from stillhouse.transfer.augmentation import mix, shift
 from stillhouse.transfer.supply import Supply
 
 _STEPS_PER_POINT = 10
 # Images made later than this would hardly be trained on.
 _LAST_ROUND = 0.85
-_RECOLOUR = 0.0
 
 
 @dataclass
 class History:
     """`curve` has a step, the mean loss and the mean logit error since the point before."""
 
+    starting_error: float
     step: int = 0
     curve: list[tuple[int, float, float]] = field(default_factory=list)
     round_losses: list[float] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Trainer:
         self.student_feedback: StudentFeedback | None = (
             DisagreementFeedback(objective) if feedback == "disagreement" else self.rotation
         )
-        self.history = History()
+        self.history = History(ranks.agree(lambda: objective.starting_error))
         self._sums = torch.zeros(3, device=self.hardware.device)
 
     def train(self, budget: Budget, after_step: Callable[[], None]) -> None:
@@ -89,8 +89,6 @@ class Trainer:
     def _augmented(self, images: Tensor) -> Tensor:
         """Labels from the bank hold for small shifts. Without them, anything goes: the teacher labels the result."""
         images = shift(self.hardware.floats(images), flip=self.recipe.mixing > 0)
-        if _RECOLOUR:
-            images = recolour(images, _RECOLOUR)
         return self.hardware.floats(mix(images, self.recipe.mixing) if self.recipe.mixing else images)
 
     def _step(self, progress: float) -> None:
@@ -103,7 +101,9 @@ class Trainer:
         loss.backward()
         if self.recipe.optimizer == "sgd":
             torch.nn.utils.clip_grad_norm_(self.parameters, 5.0)
-        self.optimizer.param_groups[0]["lr"] = learning_rate(self.recipe, progress, self.history.step)
+        self.optimizer.param_groups[0]["lr"] = learning_rate(
+            self.recipe, self.history.starting_error, progress, self.history.step
+        )
         self.optimizer.step()
         if self.rotation:
             self.rotation.update(images, labels)

@@ -4,50 +4,53 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stillhouse.carving.rescaling import rescaled
 from stillhouse.graph.landmarks import pooled_features
 from stillhouse.graph.network import Network
 from stillhouse.graph.structure import Graph
-from stillhouse.models.classifier import Classifier, top_class
+from stillhouse.models.classifier import top_class
 from stillhouse.settings import Recipe
 from stillhouse.training import losses
 from stillhouse.training.features import FeatureMapping, feature_pairs, pooled
 from stillhouse.training.teacher import Teacher
 
-_EARLY_STAGES = 1 / 3
-_POOLED = 0.0
-_MODE = "both"
+_EARLY_STAGES = 0.6
 
 
 class Objective(nn.Module):
     def __init__(
-        self, student: Network, graph: Graph, teacher: Teacher, recipe: Recipe, sample: Tensor, size=None
+        self,
+        student: Network,
+        graph: Graph,
+        teacher: Teacher,
+        recipe: Recipe,
+        sample: Tensor,
+        guide: Teacher | None = None,
     ) -> None:
-        """`sample` holds a few images, on which the feature mappings get their first values."""
+        """`sample` holds a few images, on which the feature mappings get their first values.
+
+        A student that shrinks its image takes its features from `guide`, the teacher at that same size.
+        """
         super().__init__()
         self.student, self.recipe, self.multi_label = student, recipe, teacher.description.multi_label
-        self.teacher = self.guide = teacher
-        if size and _MODE != "pooled":
-            self.guide = Teacher(Classifier(rescaled(teacher.original, size), teacher.description), teacher.hardware)
+        self.teacher, self.guide = teacher, guide or teacher
         self.pairs = feature_pairs(graph, self.guide.graph, recipe.features == "stages") if recipe.beta else []
-        if size and _MODE == "pooled":
-            self.pairs = [(pooled_features(graph), pooled_features(teacher.graph))]
         self.embedding = pooled_features(graph)
-        self.student_taps = [self.embedding, *(ours for ours, _ in self.pairs)]
+        self.student_taps = [ours for ours, _ in self.pairs]
         self.teacher_taps = [theirs for _, theirs in self.pairs]
-        self.mappings = nn.ModuleDict()
         with torch.no_grad():
-            ours, theirs = student.tapped(sample, self.student_taps)[1], self.ask(sample)[1]
-            for index, (our_name, their_name) in enumerate(self.pairs):
-                if recipe.features == "last" or ours[our_name].shape != theirs[their_name].shape:
-                    self.mappings[str(index)] = FeatureMapping(ours[our_name], theirs[their_name])
+            logits, ours = student.tapped(sample, self.student_taps)
+            guided, theirs = self.guide.answer(sample, self.teacher_taps)
+        self.starting_error = float(losses.logit_error(logits, guided, self.multi_label))
+        self.mappings = nn.ModuleDict()
+        for index, (our_name, their_name) in enumerate(self.pairs):
+            if recipe.features == "last" or ours[our_name].shape != theirs[their_name].shape:
+                self.mappings[str(index)] = FeatureMapping(ours[our_name], theirs[their_name])
 
     def ask(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The teacher's logits and features."""
-        taught, features = self.guide.answer(images, self.teacher_taps)
-        if self.guide is not self.teacher and _MODE == "both":
-            taught = self.teacher.answer(images)[0]
-        return taught, features
+        if self.guide is self.teacher or not self.pairs:
+            return self.teacher.answer(images, self.teacher_taps)
+        return self.teacher.answer(images)[0], self.guide.answer(images, self.teacher_taps)[1]
 
     def embed(self, images: Tensor) -> Tensor:
         """Φ: what the student's classifier reads."""
@@ -79,6 +82,4 @@ class Objective(nn.Module):
             error = F.mse_loss if recipe.features == "last" else losses.relative_error
             weight = 1.0 if index == len(self.pairs) - 1 else _EARLY_STAGES
             loss = loss + recipe.beta * weight * error(ours.float(), theirs.float())
-        if _POOLED:
-            loss = loss + _POOLED * losses.logit_error(logits, taught, self.multi_label)
         return loss, logits

@@ -13,6 +13,7 @@ from stillhouse.settings import Recipe
 _MOMENTUM, _VARIANCE_MOMENTUM = 0.9, 0.99
 _WARM_UP = 0.05
 _ITERATIONS = 4
+_USUAL_ERROR = 0.15
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
@@ -93,8 +94,10 @@ def build_optimizer(parameters: list[Tensor], recipe: Recipe, bfloat16: bool) ->
     return RelativeMuon(parameters, recipe.weight_decay, bfloat16)
 
 
-def learning_rate(recipe: Recipe, progress: float, step: int) -> float:
+def learning_rate(recipe: Recipe, starting_error: float, progress: float, step: int) -> float:
     if recipe.optimizer == "sgd":
         return recipe.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+    # A student that starts near the teacher has more to lose from large steps than to gain.
+    pace = min(max(math.sqrt(starting_error / _USUAL_ERROR), 0.05), 2.5)
     # The first steps follow a few gradients only, however short the run.
-    return recipe.learning_rate * min((step + 1) / 20, progress / _WARM_UP + 0.05, 1.0) * (1 - progress)
+    return recipe.learning_rate * pace * min((step + 1) / 20, progress / _WARM_UP + 0.05, 1.0) * (1 - progress)
