@@ -16,7 +16,7 @@ import torch
 from calibration_fit import PAIRS, fit_and_publish
 from jobs import CIFAR, DATA, JOBS, WORK, Job, prepare
 from stillhouse.assessment.accuracy import agreeing, run_model
-from stillhouse.assessment.estimate import measure_signals
+from stillhouse.assessment.signals import ask_both, measure_signals
 from stillhouse.carving.students import Carver, named_student
 from stillhouse.distillation import Distillation
 from stillhouse.graph.network import Network
@@ -66,9 +66,9 @@ SUBJECTS = {
         "Fashion-MNIST", JOBS["mixup"], 1000, 4, [*carved(300, 2, 6, 20), *carved(100, 4, method="feedback")]
     ),
     "plain": Subject("Fashion-MNIST", JOBS["plain"], 1000, 4, carved(200, 4, 30)),
-    "resnet18": Subject("ImageNet", RESNET18, 250, 1, LARGE),
+    "resnet18": Subject("ImageNet", RESNET18, 250, 2, LARGE),
     "vit": Subject("ImageNet", JOBS["vit"], 250, 4, LARGE),
-    "mobilenet": Subject("ImageNet", JOBS["mobilenet"], 250, 2, LARGE),
+    "mobilenet": Subject("ImageNet", JOBS["mobilenet"], 250, 1, LARGE),
 }
 
 
@@ -82,7 +82,7 @@ def make_students(teacher: Teacher, options: dict[str, Any], folder: Path) -> No
     budget, own = Budget(None, settings.steps, time.monotonic()), OwnImages((), description)
     run = Distillation(teacher, start, own, settings, budget, Ranks(), Progress(quiet=True), lambda _: None)
     trained = run.run()
-    for name, graph in (("start", run.student.graph), ("trained", trained)):
+    for name, graph in (("start", run.start.graph), ("trained", trained)):
         (folder / name).mkdir(parents=True, exist_ok=True)
         save_classifier(Classifier(graph, description), folder / name)
 
@@ -95,9 +95,10 @@ def measure(name: str, subject: Subject) -> list[dict[str, Any]]:
     images = open_pictures(subject.job.test).items
     real = PictureSet(images[:: len(images) // subject.real_images])
     taught, pairs = run_model(Network(teacher.graph), description, real), []
+    batch = fitting_batch(teacher)
     torch.manual_seed(1)
     with torch.enable_grad():
-        held_out = held_out_images(teacher, subject.held_out_rounds, fitting_batch(teacher))
+        held_out = held_out_images(teacher, subject.held_out_rounds, batch)
     for options in subject.runs:
         folder = WORK / "calibration" / name / " ".join(f"{key}={value}" for key, value in options.items())
         if not (folder / "trained/model.json").exists():
@@ -108,7 +109,8 @@ def measure(name: str, subject: Subject) -> list[dict[str, Any]]:
             if not truth.exists():
                 agreed = agreeing(run_model(Network(graph), description, real), taught, description.multi_label)
                 truth.write_text(f"{100 * agreed.float().mean():.1f}")
-            signals = {key: round(value, 4) for key, value in measure_signals(graph, teacher, held_out).items()}
+            measured = measure_signals(ask_both(graph, teacher, held_out, batch), description)
+            signals = {key: round(value, 4) for key, value in measured.items()}
             pair = {"domain": subject.domain, "teacher": name, "student": f"{folder.name} {stage}"}
             pairs.append(pair | {"agreement": json.loads(truth.read_text()), "signals": signals})
             print(json.dumps(pairs[-1]), flush=True)

@@ -43,24 +43,20 @@ def distil(job: Job, options: dict[str, Any], out: Path) -> dict[str, Any]:
     return run.record | {"memory_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2)}
 
 
-def teacher_top1(name: str) -> float:
-    job, kept = JOBS[name], WORK / f"{name}-teacher.json"
-    if not kept.exists():
-        kept.write_text(json.dumps(stillhouse.evaluate(job.teacher, job.test, **job.describe).top1))
-    return json.loads(kept.read_text())
-
-
-def measure(name: str, options: dict[str, Any], int8: bool) -> dict[str, Any]:
+def measure(name: str, variant: str, options: dict[str, Any], int8: bool) -> dict[str, Any]:
     job, out = JOBS[name], Path(tempfile.mkdtemp(prefix=f"{name}-", dir=WORK))
-    record = alone(distil, job, options, out / "run")
+    record = alone(distil, job, VARIANTS[variant] | options, out / "run")
+    scores = stillhouse.evaluate(out / "run/student.onnx", job.test, teacher=job.teacher, **job.describe)
     result = {key: record[key] for key in ("shrink", "speedup", "memory_gb")} | {
-        "teacher_top1": teacher_top1(name),
-        "top1": stillhouse.evaluate(out / "run/student.onnx", job.test).top1,
-        "start_top1": stillhouse.evaluate(out / "run/start", job.test).top1,
+        "teacher_top1": scores.teacher_top1,
+        "top1": scores.top1,
+        "agreement": scores.agreement,
         "estimate": [record["estimate"][key] for key in ("low", "agreement", "high")],
         "seconds": record["seconds"],
         "steps": record["training"]["steps"],
     }
+    if variant == "default":
+        result["start_top1"] = stillhouse.evaluate(out / "run/start", job.test).top1
     if int8:
         file = stillhouse.export(out / "run", int8=True)
         result["int8"] = {
@@ -90,7 +86,7 @@ def main() -> None:
                     if variant in BASELINES:
                         result = {"top1": alone(run_baseline, variant, budget, seed)}
                     else:
-                        result = measure(name, VARIANTS[variant] | {"budget": budget, "seed": seed}, arguments.int8)
+                        result = measure(name, variant, {"budget": budget, "seed": seed}, arguments.int8)
                     result = {
                         "job": name,
                         "variant": variant,

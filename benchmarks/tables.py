@@ -49,17 +49,21 @@ def publish() -> None:
     for result in load_results():
         groups[_key(result)[:3]].append(result)
     jobs = [["Job", "Passes", "Seconds", "Teacher", "Carved", "Student", "Fewer MACs", "Faster", "Memory (GB)"]]
+    estimates = [["Job", "Passes", "Estimate", "Range", "True agreement"]]
     others = [["Passes", "Variant", "Top-1"]]
     for (job, variant, passes), runs in groups.items():
         if variant == "default":
             before = [_mean(runs, "budget", ".0f"), _mean(runs, "teacher_top1"), _mean(runs, "start_top1")]
             after = [_mean(runs, "shrink") + "×", _mean(runs, "speedup") + "×", _mean(runs, "memory_gb", ".1f")]
             jobs.append([f"`{job}`", f"{passes:,}", *before, _top1(runs), *after])
+            low, guess, high = runs[0]["estimate"]
+            estimates.append([f"`{job}`", f"{passes:,}", str(guess), f"{low} to {high}", f"{runs[0]['agreement']:.1f}"])
     for (job, variant, passes), runs in sorted(groups.items(), key=lambda item: (item[0][2], item[0][1] != "default")):
         if job == "reference" and sum(key[::2] == (job, passes) for key in groups) > 1:
             others.append([f"{passes:,}", variant, _top1(runs)])
     write_table("benchmarks.md", "jobs", jobs)
     write_table("benchmarks.md", "variants", others)
+    write_table("estimate.md", "benchmarks", estimates)
     _plot(groups)
 
 

@@ -3,7 +3,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +12,7 @@ from safetensors.torch import save_file
 import teachers
 from stillhouse import cli
 from stillhouse.models.loading import load_teacher
+from stillhouse.runtime import open_session
 from stillhouse.settings import TeacherOptions
 from stillhouse.training.hardware import choose_hardware
 from stillhouse.training.teacher import Teacher
@@ -33,7 +33,7 @@ def as_bytes(images):
 
 
 def onnx_outputs(path, images):
-    session = onnxruntime.InferenceSession(path)
+    session = open_session(path)
     return torch.from_numpy(session.run(None, {session.get_inputs()[0].name: images.contiguous().numpy()})[0])
 
 

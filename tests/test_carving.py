@@ -135,6 +135,11 @@ def test_a_rescaled_transformer_is_the_same_as_one_built_for_the_smaller_image()
     torch.testing.assert_close(Network(graph)(images), expected, atol=5e-3, rtol=0)
 
 
+def test_rescaling_a_rescaled_student_resizes_once(teacher):
+    twice, once = rescaled(rescaled(teacher.graph, (12, 12)), (10, 10)), rescaled(teacher.graph, (10, 10))
+    assert twice.nodes == once.nodes
+
+
 def test_a_flattened_feature_map_fixes_the_image_size():
     assert rescaled(classifier_of(ARCHITECTURES["torchvision VGG"](), input_shape=(3, 32, 32)).graph, (24, 24)) is None
 

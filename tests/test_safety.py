@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import socket
+import subprocess
+import sys
 
 import onnx
 import pytest
@@ -65,3 +67,11 @@ def test_a_local_run_makes_no_connection(teacher_flags, command, monkeypatch, tm
     monkeypatch.setattr(socket, "getaddrinfo", lambda *arguments, **_: attempts.append(arguments))
     assert command("distill", *teacher_flags, "--shrink=2", "--steps=2", "--out", tmp_path).status == 0
     assert not attempts
+
+
+def test_onnx_runtime_starts_no_telemetry(finished, files, tmp_path):
+    # Its uploader is native code, but before it sends anything it stores an identifier in the user's home.
+    environment = {"HOME": str(tmp_path), "PATH": os.environ["PATH"]}
+    arguments = [sys.executable, "-m", "stillhouse", "evaluate", finished / "student.onnx", files / "test.npz"]
+    subprocess.run(arguments, env=environment, check=True, capture_output=True)
+    assert not list(tmp_path.rglob("Microsoft"))

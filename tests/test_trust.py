@@ -7,6 +7,7 @@ import torch
 import stillhouse
 from conftest import HOSTILE_NAME, PREPROCESSING, TEACHERS, classifier_of, record_of
 from stillhouse.assessment.estimate import estimate
+from stillhouse.assessment.signals import Answers
 
 
 class Page(HTMLParser):
@@ -43,8 +44,9 @@ def test_a_failed_student_is_called_that_and_stops_a_pipeline(teacher_flags, com
 def test_a_lost_class_is_named_and_spoils_the_verdict(trained):
     description = classifier_of(trained, labels=tuple("abcd")).description
     taught = 9 * torch.eye(4).repeat(10, 1)
-    assert estimate(taught, taught, description).verdict == "good"
-    without_c = estimate(taught * torch.tensor([1, 1, -0.01, 1]), taught, description)
+    assert estimate(Answers(taught, taught, taught, taught), description).verdict == "good"
+    blind = taught * torch.tensor([1, 1, -0.01, 1])
+    without_c = estimate(Answers(blind, taught, blind, taught), description)
     assert without_c.lost_classes == ["c"]
     assert without_c.verdict != "good"
 

@@ -1,11 +1,15 @@
 """Make a trained image classifier smaller and faster without its training data."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from stillhouse.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
     from stillhouse.api import Run, distill, evaluate, export, inspect, load, predict
+
+# ONNX Runtime's official builds report to Microsoft, unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = ["DivergedError", "InputError", "Run", "distill", "evaluate", "export", "inspect", "load", "predict"]
 

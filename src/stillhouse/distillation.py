@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.carving.rescaling import rescaled
+from stillhouse.carving.rescaling import at_size_of
 from stillhouse.carving.students import Carver, Start
 from stillhouse.errors import InputError
 from stillhouse.graph.structure import Graph
@@ -19,7 +19,7 @@ from stillhouse.progress import Progress, clock
 from stillhouse.settings import Settings
 from stillhouse.synthesis.synthesizer import Synthesizer
 from stillhouse.training.budget import Budget
-from stillhouse.training.loop import Trainer
+from stillhouse.training.loop import History, Trainer
 from stillhouse.training.objective import Objective
 from stillhouse.training.ranks import Ranks
 from stillhouse.training.schedule import TRAINING_COST, Schedule, fitting_batch, plan_schedule
@@ -83,6 +83,16 @@ class Distillation:
             self.trainer = self.trainer or self._new_trainer()
             self.trainer.train(self.budget, lambda: self._carry_on("training"))
         return self.trainer.objective.student.to_graph()
+
+    @property
+    def start(self) -> Start:
+        assert isinstance(self.student, Start), "not carved yet"
+        return self.student
+
+    @property
+    def history(self) -> History:
+        assert self.trainer is not None, "not trained yet"
+        return self.trainer.history
 
     @property
     def step(self) -> int:
@@ -150,13 +160,11 @@ class Distillation:
         return self.supply.sample(self.schedule.carving_images)[0]
 
     def _new_trainer(self) -> Trainer:
-        assert isinstance(self.student, Start)
-        hardware, graph = self.teacher.hardware, self.student.graph
+        hardware, graph = self.teacher.hardware, self.start.graph
         sample = hardware.floats(self.supply.sample(2 * self.schedule.batch)[0])
-        size = self.student.plan.cuts.size if self.student.plan else None
-        smaller = rescaled(self.teacher.graph, size) if size else None
-        guide = Teacher(Classifier(smaller, self.teacher.description), hardware) if smaller else None
-        student = hardware.network(graph, self.student.shared)
+        smaller = Classifier(at_size_of(graph, self.teacher.graph), self.teacher.description)
+        guide = None if smaller.graph is self.teacher.graph else Teacher(smaller, hardware)
+        student = hardware.network(graph, self.start.shared)
         objective = Objective(student, graph, self.teacher, self.settings, sample, guide)
         return Trainer(self.teacher, objective, self.supply, self.synthesizer, self.settings, self.schedule, self.ranks)
 
@@ -176,6 +184,7 @@ class Distillation:
     def _checkpoint(self) -> None:
         state = {
             "schedule": asdict(self.schedule),
+            "step": self.step,
             "budget": self.budget.state_dict(),
             "seconds": self.seconds,
             "supply": self.supply.state_dict(),

@@ -18,6 +18,7 @@ from stillhouse.graph import encoding
 from stillhouse.models.classifier import Classifier
 from stillhouse.models.loading import ModelSpec, load_student, load_teacher
 from stillhouse.progress import Progress
+from stillhouse.record import Origin
 from stillhouse.run_folder import RunFolder, read_record
 from stillhouse.settings import Settings, flag
 from stillhouse.training.budget import Budget
@@ -48,7 +49,7 @@ def run_job(
 
         progress.show("loading")
         classifier = load_teacher(spec, settings)
-        identity = {
+        identity: dict[str, Any] = {
             "fingerprint": fingerprint(classifier),
             "settings": settings.model_dump(mode="json"),
             "ranks": ranks.count,
@@ -83,11 +84,8 @@ def run_job(
         budget = Budget(settings.budget, settings.steps, started)
         run = Distillation(Teacher(classifier, hardware), start, own, settings, budget, ranks, progress, save)
         graph = run.run(saved, batches)
-        origin = {
-            "name": str(spec) if isinstance(spec, str | Path) else type(spec).__name__,
-            "fingerprint": identity["fingerprint"],
-            "resumed_from_step": None if not saved else saved["trainer"]["history"]["step"] if saved["trainer"] else 0,
-        }
+        name = str(spec) if isinstance(spec, str | Path) else type(spec).__name__
+        origin = Origin(name, identity["fingerprint"], saved["step"] if saved else None)
         teacher_file = start.stopwatch.teacher_file if isinstance(start, Carver) and start.stopwatch else None
         ranks.agree(lambda: finish(run, graph, folder, origin, teacher_file))
         return ranks.agree(lambda: read_record(out))

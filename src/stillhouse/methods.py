@@ -29,6 +29,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "student_feedback": "none",
         "distil_loss": "mse",
         "focal_weight": 1.0,
+        "learning_rate": 0.0015,
         "beta": 0.0,
         "mixing": 0.0,
     },

@@ -13,9 +13,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from stillhouse.assessment.accuracy import agreeing
-from stillhouse.models.classifier import Description, class_logits, top_class
-from stillhouse.training.losses import logit_error
+from stillhouse.assessment.signals import Answers, measure_signals
+from stillhouse.models.classifier import Description, top_class
 
 CALIBRATION_FILE = Path(__file__).with_name("calibration.json")
 Verdict = Literal["good", "uncertain", "failed"]
@@ -47,18 +46,6 @@ class Estimate:
         }[self.verdict]
 
 
-def measure_signals(student: Tensor, teacher: Tensor, description: Description) -> dict[str, float]:
-    """From both models' logits on the held-out images."""
-    error = float(logit_error(student, teacher, description.multi_label))
-    confidence = description.probabilities(teacher).amax(1)
-    agreed = float((agreeing(student, teacher, description.multi_label) * confidence).sum())
-    return {
-        "log_logit_error": math.log(max(error, 1e-6)),
-        "agreement_log_odds": math.log((agreed + 0.5) / (float(confidence.sum()) - agreed + 0.5)),
-        "log_classes": math.log(class_logits(teacher).shape[1]),
-    }
-
-
 def predicted(signals: dict[str, float], calibration: dict[str, Any]) -> tuple[float, float, float]:
     """The agreement, and the low and high ends of its range."""
     log_odds = calibration["intercept"] + sum(weight * signals[name] for name, weight in calibration["weights"].items())
@@ -81,9 +68,9 @@ def lost_classes(student: Tensor, teacher: Tensor, description: Description) -> 
     return [description.class_names[index] for index in lost.flatten().tolist()]
 
 
-def estimate(student: Tensor, teacher: Tensor, description: Description) -> Estimate:
-    signals = measure_signals(student, teacher, description)
+def estimate(answers: Answers, description: Description) -> Estimate:
+    signals = measure_signals(answers, description)
     agreement, low, high = predicted(signals, json.loads(CALIBRATION_FILE.read_bytes()))
-    lost = lost_classes(student, teacher, description)
+    lost = lost_classes(answers.student_moved, answers.guide_moved, description)
     verdict = verdict_for(agreement, low)
     return Estimate(agreement, low, high, "uncertain" if lost and verdict == "good" else verdict, lost, signals)

@@ -6,15 +6,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
-import onnxruntime
+
+from stillhouse.runtime import open_session
 
 _DTYPES = {"tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
 
 
 def runner(model: onnx.ModelProto) -> Callable[[], object]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = open_session(model.SerializeToString(), threads=1)
     (image,) = session.get_inputs()
     shape = [size if isinstance(size, int) else 1 for size in image.shape]
     feed = {image.name: np.random.default_rng(0).random(shape).astype(_DTYPES.get(image.type, np.float32))}

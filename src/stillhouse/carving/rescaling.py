@@ -1,5 +1,6 @@
 """The cut that keeps every weight: the student shrinks the image itself, and all its layers see fewer positions."""
 
+from collections.abc import Sequence
 from math import lcm, prod
 
 import torch
@@ -16,9 +17,15 @@ _RESIZED = "resized"
 _SMALLEST_SHARE, _STEPS = 0.45, 14
 
 
+def inner_size(graph: Graph) -> Size | None:
+    """What the graph shrinks its images to, if it is a rescaled one."""
+    first = graph.nodes[0]
+    return _last_two(first.args["output_size"]) if first.name == _RESIZED else None
+
+
 def smaller_sizes(graph: Graph) -> list[Size]:
     """Sizes worth trying, largest first. They are whole patches, where the first layer reads patches."""
-    _, height, width = graph.input_shape
+    height, width = inner_size(graph) or graph.input_shape[1:]
     stride = graph.layers()[0].args.get("stride", [1])[0]
     step = lcm(stride, 2 ** max((min(height, width) // _STEPS).bit_length() - 1, 0))
     shorter = min(height, width)
@@ -33,9 +40,9 @@ def rescaled(graph: Graph, size: Size) -> Graph | None:
     nodes = [Node(_RESIZED, "upsample_bilinear2d.vec", resize)]
     values = graph.tensors | {INPUT: torch.zeros(1, *graph.input_shape)}
     values[_RESIZED] = evaluate_node(nodes[0], values, 1)
-    before[_RESIZED] = before[INPUT]
+    before.setdefault(_RESIZED, before[INPUT])
     grids: dict[Size, Size] = {}
-    for node in graph.nodes:
+    for node in graph.nodes[1:] if inner_size(graph) else graph.nodes:
         node = node.renamed({INPUT: _RESIZED})
         try:
             if node.op == "reshape":
@@ -56,7 +63,13 @@ def rescaled(graph: Graph, size: Size) -> Graph | None:
     return graph.edited(nodes, {name: values[name] for name in graph.tensors})
 
 
-def _last_two(shape: torch.Size) -> Size:
+def at_size_of(student: Graph, teacher: Graph) -> Graph:
+    """The teacher, seeing images as small as the student sees them."""
+    size = inner_size(student)
+    return (rescaled(teacher, size) if size and size != inner_size(teacher) else None) or teacher
+
+
+def _last_two(shape: Sequence[int]) -> Size:
     return shape[-2], shape[-1]
 
 

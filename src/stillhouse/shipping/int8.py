@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 from torch import Tensor
 
+from stillhouse.runtime import open_session
 from stillhouse.shipping.onnx_file import quietly
 
 Ranges = dict[str, tuple[float, float]]
@@ -26,10 +26,7 @@ def record_ranges(model: onnx.ModelProto, images: Tensor) -> Ranges:
     floats = [value for value in model.graph.value_info if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT]
     computed = {name for node in model.graph.node for name in node.output}
     watched.graph.output.extend(value for value in floats if value.name in computed)
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = onnxruntime.InferenceSession(watched.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    session = open_session(watched.SerializeToString())
     extremes = [
         [(value.min(initial=0), value.max(initial=0)) for value in session.run(None, {"image": (chunk / 255).numpy()})]
         for chunk in images[:_MOST_IMAGES].contiguous().split(_IMAGES_AT_ONCE)

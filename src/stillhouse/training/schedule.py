@@ -10,9 +10,9 @@ from stillhouse.training.teacher import Teacher
 
 # In forward passes of the teacher, for each image.
 TRAINING_COST, SYNTHESIS_COST = 3.5, 3.0
-_BANK_BYTES = 128 << 20
-_WARM = 0.25
-_CANDIDATES = 0.12
+_BANK_IMAGES, _BANK_BYTES = 20_000, 192 << 20
+# The share of the synthesis done before carving, and of the work that goes to labelling arbitrary images.
+_WARM, _CANDIDATES = 0.25, 0.12
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def fitting_batch(teacher: Teacher) -> int:
 def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_batch: int, work: float) -> Schedule:
     """`work` is the number of forward passes of the teacher that the run has time for."""
     classes = teacher.description.class_count
-    capacity = max(_BANK_BYTES // prod(teacher.description.input_shape), 4 * synthesis_batch)
+    capacity = _between(4 * synthesis_batch, _BANK_BYTES / prod(teacher.description.input_shape), _BANK_IMAGES)
     round_cost = synthesis_batch * settings.synthesis_steps * SYNTHESIS_COST
     share = 0.0 if settings.synthesis == "none" else settings.synthesis_share
     rounds = work * share / round_cost

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnx2pytorch import ConvertModel
 from pydantic import TypeAdapter
@@ -17,6 +16,7 @@ from stillhouse.errors import InputError, first_line
 from stillhouse.models.classifier import DESCRIPTION_KEY, Description, Native
 from stillhouse.models.conventions import Convention
 from stillhouse.models.source import Source
+from stillhouse.runtime import open_session
 
 _INPUT_DTYPES: dict[str, Any] = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(uint8)": "uint8"}
 
@@ -26,10 +26,8 @@ class Runtime(nn.Module):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 4
         try:
-            self.session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            self.session = open_session(path)
         except Exception as error:
             raise InputError(f"ONNX Runtime cannot open {path}: {first_line(error)}") from error
         inputs = self.session.get_inputs()
