@@ -12,7 +12,7 @@ from stillhouse.assessment.estimate import CALIBRATION_FILE, predicted, verdict_
 from tables import write_table
 
 PAIRS = HERE / "calibration-pairs.json"
-COVERAGE = 0.92
+COVERAGE = 0.9
 Pair = dict[str, Any]
 
 

@@ -44,9 +44,9 @@ def test_a_failed_student_is_called_that_and_stops_a_pipeline(teacher_flags, com
 def test_a_lost_class_is_named_and_spoils_the_verdict(trained):
     description = classifier_of(trained, labels=tuple("abcd")).description
     taught = 9 * torch.eye(4).repeat(10, 1)
-    assert estimate(Answers(taught, taught, taught, taught), description).verdict == "good"
+    assert estimate(Answers(*[taught] * 6), description).verdict == "good"
     blind = taught * torch.tensor([1, 1, -0.01, 1])
-    without_c = estimate(Answers(blind, taught, blind, taught), description)
+    without_c = estimate(Answers(*[blind, taught] * 3), description)
     assert without_c.lost_classes == ["c"]
     assert without_c.verdict != "good"
 

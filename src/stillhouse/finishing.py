@@ -30,8 +30,8 @@ def finish(
     teacher, description, batch = run.teacher, run.teacher.description, run.schedule.batch
     last_step = run.budget.elapsed
     run.progress.show("estimating")
-    images = held_out_images(teacher, run.schedule.held_out_rounds, batch)
-    answers = ask_both(graph, teacher, images, batch)
+    held_out = held_out_images(teacher, run.schedule.held_out_rounds, batch)
+    answers = ask_both(graph, teacher, held_out, batch)
     if not answers.student.isfinite().all():
         raise DivergedError("the student's outputs are not finite, so it was not saved: try a lower --learning-rate")
     expected = estimate(answers, description)
@@ -45,7 +45,7 @@ def finish(
     record = build_record(run, origin, expected, *costs, folder.path)
     save_classifier(student, folder.path)
     folder.write(ONNX_FILE, student_file.SerializeToString())
-    folder.write(RANGES_FILE, json.dumps(record_ranges(student_file, images)).encode())
+    folder.write(RANGES_FILE, json.dumps(record_ranges(student_file, held_out.synthesized)).encode())
     if run.settings.save_start:
         (folder.path / "start").mkdir(exist_ok=True)
         save_classifier(Classifier(run.start.graph, description), folder.path / "start")

@@ -184,7 +184,7 @@ class Recipe(_Options):
     """γ, the focal loss's exponent."""
     features: Literal["stages", "last"] = "stages"
     """Match features at every stage by relative error, or only the last map, by MSE through a learned mapping."""
-    beta: Weight = 150.0
+    beta: Weight = 100.0
     """β, the weight of the feature error."""
     mixing: Share = 0.5
     """The share of training images that are mixed with another, after a random flip."""

@@ -14,7 +14,7 @@ from stillhouse.graph.network import value_shapes
 from stillhouse.training.hardware import Hardware
 from stillhouse.training.losses import logit_error
 
-_SMALL_SIDE = 32
+_SMALL_SIDE = 28
 
 
 class Choices:

@@ -15,8 +15,8 @@ from stillhouse.graph.structure import Graph, Node
 _LEVELS = 16
 # Made-up images leave asleep some channels that real ones wake, so each is taken to vary by this share of the mean.
 _UNSEEN = 0.1
-# A dropped block leaves no layer that a refit could mend.
-_DROPPING = 1.5
+# A dropped block leaves no layer that a refit could mend, and the errors of several add up to more than their sum.
+_DROPPING = 3.0
 _WIDEST_FACTORED = 2048
 
 

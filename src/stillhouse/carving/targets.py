@@ -12,7 +12,7 @@ from stillhouse.graph.structure import Graph
 from stillhouse.shipping.onnx_file import graph_to_onnx
 
 # Timings vary from one clock to the next, and the promise is "at least".
-_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.1, 1.06, 1.25
+_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.08, 1.05, 1.16
 _ATTEMPTS = 6
 MACS = Tariff(multiple=2)
 # In MACs. Counting these as well favours fewer, wider layers, which train and run faster at the same MACs.

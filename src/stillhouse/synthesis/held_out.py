@@ -1,6 +1,7 @@
 """Fresh images that no student has seen or shaped. One recipe serves every method, as the calibration requires."""
 
-import torch
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from stillhouse.models.classifier import top_class
@@ -12,7 +13,15 @@ from stillhouse.transfer.bank import Bank
 from stillhouse.transfer.supply import Supply
 
 
-def held_out_images(teacher: Teacher, rounds: int, batch: int) -> Tensor:
+@dataclass(frozen=True)
+class HeldOut:
+    """As many of each, in bytes."""
+
+    synthesized: Tensor
+    arbitrary: Tensor
+
+
+def held_out_images(teacher: Teacher, rounds: int, batch: int) -> HeldOut:
     shape, device = teacher.description.input_shape, teacher.hardware.device
     starts = fused(2 * rounds * batch, shape)
     arbitrary = Bank.of(starts, top_class(teacher.logits(starts, batch)), device)
@@ -20,4 +29,4 @@ def held_out_images(teacher: Teacher, rounds: int, batch: int) -> Tensor:
     synthesizer = Synthesizer(teacher, Recipe(), batch)
     for _ in range(rounds):
         supply.synthesized.add(*synthesizer.round(supply))
-    return supply.synthesized.images.to(torch.device("cpu"))
+    return HeldOut(supply.synthesized.images.cpu(), starts[::2])
