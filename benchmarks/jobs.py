@@ -62,8 +62,8 @@ JOBS = {
     "resnet50": _imagenet("hf:microsoft/resnet-50", 2_500),
     "mobilenet": _imagenet("timm:mobilenetv3_small_100.lamb_in1k", 30_000),
     "demo": DEMO,
-    "demo-4": replace(DEMO, distil={"shrink": 4}),
-    "demo-4-own": replace(DEMO, distil={"shrink": 4, "images": WORK / "fashion-50.npz"}),
+    "demo-4": replace(DEMO, test=WORK / "mixup-test.npz", distil={"shrink": 4}),
+    "demo-4-own": replace(DEMO, test=WORK / "mixup-test.npz", distil={"shrink": 4, "images": WORK / "fashion-50.npz"}),
     "plain": _fashion("plain_two_class", "plain"),
     "mixup": _fashion("stack", "mixup"),
 }

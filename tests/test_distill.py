@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -15,6 +16,7 @@ import teachers
 from conftest import PREPROCESSING, ROOT, TEACHERS, as_bytes, classifier_of, onnx_outputs, record_of
 from stillhouse.graph.cost import count_macs
 from stillhouse.methods import resolve_settings
+from stillhouse.models.architectures import WideResNet
 from stillhouse.models.storage import load_classifier
 
 
@@ -74,6 +76,27 @@ def test_a_named_student_starts_from_matching_tensors_and_keeps_only_shared_ones
         assert 0 < (student[name] - original[name]).norm() < 0.1 * original[name].norm()
 
 
+def test_a_run_as_the_student_keeps_what_it_learned(finished, teacher_flags, command, tmp_path):
+    assert command("distill", *teacher_flags, "--student", finished, "--steps=1", "--out", tmp_path).status == 0
+    images = teachers.patterns(16, seed=3)[0]
+    torch.testing.assert_close(stillhouse.load(tmp_path)(images), stillhouse.load(finished)(images), atol=0.1, rtol=0)
+
+
+def test_a_carved_student_keeps_the_real_datas_statistics(tmp_path):
+    module = WideResNet(10, 1, 4, 3).eval()
+    stillhouse.distill(module, shrink=1.5, steps=3, out=tmp_path, **PREPROCESSING)
+    assert torch.equal(load_file(tmp_path / "student.safetensors")["bn1.running_var"], module.bn1.running_var)
+
+
+def test_a_stored_run_of_format_1_still_opens():
+    stored = ROOT / "tests/stored/format-1"
+    images = teachers.patterns(8, seed=3)[0]
+    torch.testing.assert_close(
+        stillhouse.load(stored)(images), onnx_outputs(stored / "student.onnx", images), atol=1e-4, rtol=1e-4
+    )
+    assert load_classifier(stored).description.classes == teachers.CLASSES
+
+
 def test_the_callers_teacher_and_random_state_come_back_unchanged(trained, tmp_path):
     module = copy.deepcopy(trained).train()
     before, random_state = copy.deepcopy(module.state_dict()), torch.get_rng_state()
@@ -117,8 +140,6 @@ def test_other_shapes_of_classifier(logits, shape, options, tmp_path):
 
 
 def test_labels_beside_own_images_never_reach_the_run(teacher_flags, command, tmp_path):
-    import numpy as np
-
     # Loading these labels would fail: they are pickled.
     np.savez(tmp_path / "own.npz", images=as_bytes(teachers.patterns(50, seed=4)[0]), labels=np.array([None] * 50))
     flags = ["--images", tmp_path / "own.npz", "--shrink", 2, "--steps", 20]

@@ -91,8 +91,9 @@ def test_a_large_folder_is_sampled(teacher_flags, command, flat_folder, tmp_path
             "Test set\n\nlabel\tnote\timage\n" + "\n".join(f"{name.upper()}\tok\t{file}" for file, name in rows)
         ),
         lambda rows: "\n".join(f'"./{file}", {NAMES.index(name)} ' for file, name in rows),
+        lambda rows: ",file,label\n" + "\n".join(f"{n},{file},{name}" for n, (file, name) in enumerate(rows[::-1])),
     ],
-    ids=["bare", "spreadsheet", "titled tabs", "indices"],
+    ids=["bare", "spreadsheet", "titled tabs", "indices", "pandas"],
 )
 def test_a_csv_of_labels(table, flat_folder, scored):
     rows = [(f"{index}.png", NAMES[label]) for index, label in enumerate(LABELS)]
@@ -107,6 +108,14 @@ def test_without_labels_only_agreement_can_be_measured(finished, flat_folder, te
     scores = command("evaluate", finished, flat_folder, "--teacher", *teacher_flags, "--json").json
     assert scores["top1"] is None
     assert scores["agreement"] > 85
+    (flat_folder / "2024").mkdir()
+    (flat_folder / "0.png").rename(flat_folder / "2024/0.png")
+    assert command("evaluate", finished, flat_folder, "--teacher", *teacher_flags, "--json").json == scores
+
+
+def test_weights_for_one_model_are_not_given_to_the_other(flat_folder, teacher_flags, command):
+    model, *flags = teacher_flags
+    assert command("evaluate", model, flat_folder, "--teacher", model, *flags).refused("needs its trained weights")
 
 
 def test_every_encoding_of_a_picture_gives_the_same_prediction(teacher_flags, command, tmp_path):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import timm
 import torch
 from safetensors.torch import save_file
 
@@ -86,6 +87,13 @@ def test_bad_weights(trained, files, refusal, tmp_path):
 def test_a_model_that_is_no_classifier(refusal, tmp_path):
     save_file(teachers.segmenter().state_dict(), tmp_path / "w.safetensors")
     refusal("no classifier", f"{TEACHERS}:segmenter", "--weights", tmp_path / "w.safetensors", *PREPROCESSING_FLAGS)
+
+
+def test_a_backbone_without_a_head(refusal, tmp_path):
+    timm.models._hub.save_for_hf(
+        timm.create_model("test_resnet", num_classes=0), tmp_path / "backbone", safe_serialization=True
+    )
+    refusal("no classifier", f"timm:{tmp_path}/backbone")
 
 
 def test_too_many_classes(refusal, tmp_path):

@@ -67,7 +67,7 @@ def test_checkpoints_open_as_people_save_them(container, prefix, trained, expect
         prefix + name: tensor.half() if tensor.is_floating_point() else tensor
         for name, tensor in trained.state_dict().items()
     }
-    torch.save({container: state, "epoch": 3} if container else state, tmp_path / "last.pth")
+    torch.save({container: state, "best": np.float64(0.9)} if container else state, tmp_path / "last.pth")
     logits = logits_of(f"{TEACHERS}:small", weights=tmp_path / "last.pth", **PREPROCESSING)
     torch.testing.assert_close(logits, expected, atol=0.05, rtol=0)
 
@@ -108,6 +108,29 @@ def test_sigmoid_outputs_are_never_taken_for_a_softmax(trained, expected):
     module = Wrapped(trained, lambda logits, _: logits.sigmoid())
     assert classifier_of(module).description.multi_label
     torch.testing.assert_close(logits_of(module, **PREPROCESSING), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_sigmoid_that_happens_to_sum_to_one_is_still_a_sigmoid(trained):
+    module = Wrapped(trained, lambda logits, _: (logits / 100 + torch.tensor([12.0, -12, -12, -12])).sigmoid())
+    assert classifier_of(module).description.multi_label
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_file_with_features_before_its_scores(trained, expected, tmp_path):
+    module = Wrapped(trained, lambda logits, features: (features, logits)).eval()
+    torch.onnx.export(module, (IMAGES[:1],), tmp_path / "two.onnx", dynamo=False)
+    torch.testing.assert_close(logits_of(tmp_path / "two.onnx", **PREPROCESSING), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_fine_tuned_transformers_weights_under_the_names_of_their_file(tmp_path):
+    config = {"image_size": 16, "patch_size": 8, "hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 8}
+    for name, classes in (("base", 3), ("tuned", 7)):
+        module = transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=classes, **config)).eval()
+        module.save_pretrained(tmp_path / name)
+    torch.save({"model." + name: tensor for name, tensor in module.state_dict().items()}, tmp_path / "tuned.pth")
+    for file in ("tuned/model.safetensors", "tuned.pth"):
+        logits = logits_of(f"hf:{tmp_path}/base", weights=tmp_path / file, input_shape=(3, 16, 16), mean=0, std=1)
+        torch.testing.assert_close(logits, module(IMAGES).logits.detach())
 
 
 def test_a_timm_folder_agrees_with_its_own_transform(photograph, tmp_path):

@@ -20,7 +20,7 @@ from stillhouse.graph.network import Network
 from stillhouse.job import run_job
 from stillhouse.methods import resolve_settings
 from stillhouse.models.classifier import Description
-from stillhouse.models.loading import ModelSpec, load_scorer, load_teacher, options_for
+from stillhouse.models.loading import ModelSpec, divide_options, load_scorer, load_teacher
 from stillhouse.models.storage import load_classifier
 from stillhouse.pictures import PictureSet, find_pictures
 from stillhouse.run_folder import ONNX_FILE, REPORT_FILE
@@ -37,6 +37,7 @@ class Run:
 
     path: Path
     record: dict[str, Any]
+    min_agreement: float | None = None
 
     @property
     def onnx(self) -> Path:
@@ -52,7 +53,7 @@ class Run:
 
     @property
     def meets_min_agreement(self) -> bool:
-        return self.estimate.low >= (self.record["settings"]["min_agreement"] or 0)
+        return self.estimate.low >= (self.min_agreement or 0)
 
 
 def distill(teacher: ModelSpec, *, out: AnyPath, config: AnyPath | None = None, **options: Any) -> Run:
@@ -70,7 +71,7 @@ def distill(teacher: ModelSpec, *, out: AnyPath, config: AnyPath | None = None, 
 def distill_with(teacher: ModelSpec, student: ModelSpec | None, out: Path, settings: Settings, started: float) -> Run:
     """`started` is the `time.monotonic()` from which the budget counts."""
     record = run_job(teacher, settings.student if student is None else student, out, settings, started)
-    return Run(out, record)
+    return Run(out, record, settings.min_agreement)
 
 
 def load(run: AnyPath) -> nn.Module:
@@ -88,14 +89,13 @@ def evaluate(
 ) -> accuracy.Scores:
     """Score `model` on labelled images, or against `teacher` on any. The options go to whichever needs them."""
     given = validated(TeacherOptions, options)
-    scorer, description = load_scorer(model, given if teacher is None else options_for(model, given))
+    if teacher is not None:
+        given, for_teacher = divide_options(model, teacher, given, Path(teacher_weights) if teacher_weights else None)
+    scorer, description = load_scorer(model, given)
     dataset = open_dataset(Path(data), description, labels_needed=teacher is None)
     taught = None
     if teacher is not None:
-        weights = {"weights": Path(teacher_weights)} if teacher_weights else {}
-        teacher_scorer, teacher_description = load_scorer(
-            teacher, options_for(teacher, given).model_copy(update=weights)
-        )
+        teacher_scorer, teacher_description = load_scorer(teacher, for_teacher)
         if teacher_description.logits != description.logits:
             raise InputError(f"the model has {description.logits} outputs and the teacher {teacher_description.logits}")
         taught = accuracy.run_model(teacher_scorer, teacher_description, dataset.pictures)

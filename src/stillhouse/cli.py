@@ -63,7 +63,7 @@ def distill(
     run = api.distill_with(teacher, None, out, settings, started)
     if is_first_process():
         _show(summaries.of_run(run))
-    if run.estimate.low < (settings.min_agreement or 0):
+    if not run.meets_min_agreement:
         print(
             f"stillhouse: the estimate's low end is under --min-agreement {settings.min_agreement:g}", file=sys.stderr
         )

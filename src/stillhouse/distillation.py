@@ -34,7 +34,7 @@ from stillhouse.transfer.supply import Supply
 State = dict[str, Any]
 
 CHECKPOINT_SECONDS = 30.0
-_FEWEST_STEPS = 20
+FEWEST_STEPS = 20
 
 
 class Distillation:
@@ -107,7 +107,9 @@ class Distillation:
             work = (settings.steps or 1) * batch * TRAINING_COST / (1 - share)
         else:
             seconds = self.teacher.seconds_per_image(batch)
-            least = self.budget.elapsed + seconds * batch * TRAINING_COST * _FEWEST_STEPS * 3
+            least = self.budget.elapsed + seconds * batch * TRAINING_COST * FEWEST_STEPS * 3
+            if isinstance(self.student, Carver) and self.student.stopwatch:
+                least += 3 * self.student.stopwatch.seconds_per_graph
             if settings.budget < least:
                 raise InputError(
                     f"a budget of {clock(settings.budget)} is too short for any result from this teacher on this "
@@ -164,7 +166,9 @@ class Distillation:
         sample = hardware.floats(self.supply.sample(2 * self.schedule.batch)[0])
         smaller = Classifier(at_size_of(graph, self.teacher.graph), self.teacher.description)
         guide = None if smaller.graph is self.teacher.graph else Teacher(smaller, hardware)
-        student = hardware.network(graph, self.start.shared)
+        # A carved student's batch norms hold the real data's statistics, which made-up images must not replace.
+        statistics = graph.tensors.keys() - graph.learned if self.start.plan else set()
+        student = hardware.network(graph, {*self.start.shared, *statistics})
         objective = Objective(student, graph, self.teacher, self.settings, sample, guide)
         return Trainer(self.teacher, objective, self.supply, self.synthesizer, self.settings, self.schedule, self.ranks)
 

@@ -39,11 +39,11 @@ def finish(
 
     run.progress.show("exporting")
     student = Classifier(graph, description)
+    save_classifier(student, folder.path)
     student_file, teacher_file = student_to_onnx(student), teacher_file or graph_to_onnx(teacher.original)
     teacher_time, student_time = latencies([runner(teacher_file), runner(student_file)])
     costs = _cost(teacher.original, teacher_file, teacher_time), _cost(graph, student_file, student_time)
     record = build_record(run, origin, expected, *costs, folder.path)
-    save_classifier(student, folder.path)
     folder.write(ONNX_FILE, student_file.SerializeToString())
     folder.write(RANGES_FILE, json.dumps(record_ranges(student_file, held_out.synthesized)).encode())
     if run.settings.save_start:

@@ -15,8 +15,9 @@ from stillhouse.distillation import Distillation
 from stillhouse.errors import InputError
 from stillhouse.finishing import finish
 from stillhouse.graph import encoding
+from stillhouse.limits import check_model_size
 from stillhouse.models.classifier import Classifier
-from stillhouse.models.loading import ModelSpec, load_student, load_teacher
+from stillhouse.models.loading import ModelSpec, holds_weights, load_student, load_teacher
 from stillhouse.progress import Progress
 from stillhouse.record import Origin
 from stillhouse.run_folder import RunFolder, read_record
@@ -49,6 +50,7 @@ def run_job(
 
         progress.show("loading")
         classifier = load_teacher(spec, settings)
+        check_model_size(sum(tensor.nbytes for tensor in classifier.graph.tensors.values()))
         identity: dict[str, Any] = {
             "fingerprint": fingerprint(classifier),
             "settings": settings.model_dump(mode="json"),
@@ -72,7 +74,8 @@ def run_job(
         if saved and saved["start"]:
             start = Start.restored(saved["start"])
         elif student is not None:
-            start = named_student(load_student(student, classifier.description), classifier.graph, settings)
+            graph = load_student(student, classifier.description)
+            start = named_student(graph, classifier.graph, settings, holds_weights(student))
         else:
             progress.show("checking the target")
             start = Carver(classifier.graph, settings, plan)

@@ -4,6 +4,7 @@ from stillhouse.errors import InputError
 
 MIN_INPUT_SIDE, MAX_INPUT_SIDE = 8, 2048
 MAX_CLASSES = 100_000
+MAX_MODEL_BYTES = 2_000_000_000
 MAX_EXPORT_BATCH = 65_536
 MAX_PICTURE_PIXELS = 150_000_000
 
@@ -14,3 +15,8 @@ def check_input_shape(shape: tuple[int, int, int]) -> None:
         raise InputError(f"the input has {channels} channels, not 1 (grey) or 3 (colour): the order is CxHxW")
     if not all(MIN_INPUT_SIDE <= side <= MAX_INPUT_SIDE for side in sides):
         raise InputError(f"the input is {sides[0]}x{sides[1]}: sides go from {MIN_INPUT_SIDE} to {MAX_INPUT_SIDE}")
+
+
+def check_model_size(size: int) -> None:
+    if size > MAX_MODEL_BYTES:
+        raise InputError(f"the teacher has {size / 1e9:.1f} GB of weights, and the limit is 2 GB, as for one ONNX file")

@@ -27,13 +27,16 @@ def is_hidden(name: str) -> bool:
 def find_pictures(folder: Path) -> Iterator[Path]:
     """In a fixed order, at any depth, without hidden files and strays."""
     visited = set()
-    for home, folders, names in os.walk(folder, followlinks=True):
+    closed: list[OSError] = []
+    for home, folders, names in os.walk(folder, onerror=closed.append, followlinks=True):
         visited.add(real := os.path.realpath(home))
         inner = (name for name in sorted(folders) if os.path.realpath(os.path.join(real, name)) not in visited)
         folders[:] = [name for name in inner if not is_hidden(name)]
         for name in sorted(names):
             if not is_hidden(name) and os.path.splitext(name)[1].lower() in SUFFIXES:
                 yield Path(home, name)
+    # A folder that cannot be listed counts as an image that cannot be read.
+    yield from (Path(error.filename, "*") for error in closed)
 
 
 def read_picture(path: Path, at_least: int | None = None) -> Image.Image:

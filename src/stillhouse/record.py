@@ -12,7 +12,7 @@ import torch
 from stillhouse.assessment.estimate import Estimate
 from stillhouse.assessment.layers import layer_changes
 from stillhouse.carving.rescaling import inner_size
-from stillhouse.distillation import Distillation
+from stillhouse.distillation import FEWEST_STEPS, Distillation
 from stillhouse.methods import differences_from_preset
 from stillhouse.models.storage import FORMAT
 from stillhouse.settings import Settings, flag
@@ -92,6 +92,8 @@ def _notes(run: Distillation, speedup: float) -> list[str]:
     notes, per_class = [], run.schedule.per_class
     if speedup < (run.settings.speedup or 0):
         notes.append(f"The last timing fell short of --speedup {run.settings.speedup:g}: time it on a quiet machine.")
+    if run.settings.budget and run.step < FEWEST_STEPS:
+        notes.append(f"The budget left time for only {run.step} training step(s): a longer one would do better.")
     if size := inner_size(run.start.graph):
         notes.append(f"The student takes the teacher's images, and shrinks them to {size[0]}x{size[1]} itself.")
     if not run.teacher.remembered:

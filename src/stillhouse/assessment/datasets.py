@@ -59,13 +59,13 @@ def match_names(names: list[str], model: Description, where: Path) -> dict[str, 
 
 
 def open_dataset(path: Path, model: Description, labels_needed: bool) -> Dataset:
-    dataset = _open(path, model)
+    dataset = _open(path, model, labels_needed)
     if labels_needed and dataset.labels is None:
         raise InputError(f"{path} has no labels: add class folders or a CSV, or give --teacher to measure agreement")
     return dataset
 
 
-def _open(path: Path, model: Description) -> Dataset:
+def _open(path: Path, model: Description, labels_needed: bool) -> Dataset:
     if path.suffix.lower() == ".csv" and path.is_file():
         return _from_table(open_pictures(path.parent), path, model)
     pictures = open_pictures(path)
@@ -76,14 +76,24 @@ def _open(path: Path, model: Description) -> Dataset:
         raise InputError(f"{path} holds {len(tables)} CSV files: give the one with the labels as DATA")
     if tables:
         return _from_table(pictures, tables[0], model)
-    loose = [file for file in pictures.items if file.parent == path]
-    if len(loose) == len(pictures):
+    try:
+        return Dataset(pictures, _folder_labels(pictures.items, path, model))
+    except InputError:
+        if labels_needed:
+            raise
+        # Photographs filed by date, say, still serve to measure agreement.
         return Dataset(pictures, None)
+
+
+def _folder_labels(files: list[Path], path: Path, model: Description) -> np.ndarray | None:
+    loose = [file for file in files if file.parent == path]
+    if len(loose) == len(files):
+        return None
     if loose:
         raise InputError(f"{loose[0]} is in no class folder, though other images are")
-    names = [file.relative_to(path).parts[0] for file in pictures.items]
+    names = [file.relative_to(path).parts[0] for file in files]
     classes = match_names(names, model, path)
-    return Dataset(pictures, np.array([classes[name] for name in names]))
+    return np.array([classes[name] for name in names])
 
 
 def _array_labels(path: Path, count: int, model: Description) -> np.ndarray | None:
@@ -122,8 +132,13 @@ def _from_table(pictures: PictureSet, table: Path, model: Description) -> Datase
     rows = max(readings, key=lambda rows: sum(len(row) > 1 and any(map(named_by, row)) for row in rows))
     width = max(map(len, rows), default=0)
     numbered = [(line, row + [""] * (width - len(row))) for line, row in enumerate(rows, 1) if any(row)]
-    # Labels such as "3" may also be the stems of files, but only the file column names each file once.
-    file_column = max(range(width), key=lambda c: len({row[c] for _, row in numbered if named_by(row[c])}), default=0)
+
+    def likeness_to_files(column: int) -> tuple[bool, int]:
+        """Labels and row numbers such as "3" may be files' stems too, but have no suffix, and labels repeat."""
+        cells = {row[column] for _, row in numbered if named_by(row[column])}
+        return any(file.stem != cell for cell in cells for file in named_by(cell)), len(cells)
+
+    file_column = max(range(width), key=likeness_to_files, default=0)
     start = next((index for index, (_, row) in enumerate(numbered) if named_by(row[file_column])), None)
     if start is None or width < 2:
         raise InputError(f"{table} should have a column of image files from its folder, and a column of labels")

@@ -46,10 +46,10 @@ def whole_layers(names: set[str], student: Graph, teacher: Graph) -> set[str]:
     return {name for tensors in layers if tensors <= fitting for name in tensors & names}
 
 
-def start_from_teacher(student: Graph, teacher: Graph) -> Graph:
+def start_from_teacher(student: Graph, teacher: Graph, only: set[str] | None) -> Graph:
     """Stored constants without a name of their own, such as the normalisation, are each model's own affair."""
     named = {name for name in same_shape(student, teacher) if not name.startswith("constant")}
-    return student.edited(tensors={name: teacher.tensors[name] for name in named})
+    return student.edited(tensors={name: teacher.tensors[name] for name in (named if only is None else only)})
 
 
 def still_equal(names: set[str], student: Graph, teacher: Graph) -> set[str]:

@@ -62,7 +62,8 @@ def _check_sharing(shared: set[str], graph: Graph, settings: Settings) -> None:
         raise InputError("--method balanced must share part of the teacher's weights: name some that fit with --share")
 
 
-def named_student(student: Graph, teacher: Graph, settings: Settings) -> Start:
+def named_student(student: Graph, teacher: Graph, settings: Settings, trained: bool = False) -> Start:
+    """A `trained` student keeps its own weights: once batch norm is folded in, a namesake is no longer a match."""
     shared = _wanted(teacher, settings)
     if not settings.share:
         shared = sharing.whole_layers(shared, student, teacher)
@@ -73,7 +74,7 @@ def named_student(student: Graph, teacher: Graph, settings: Settings) -> Start:
         if faults := misfits & student.tensors.keys() if shared else misfits:
             raise InputError(f"--share names {min(faults)}, and the student has no tensor of that name and shape")
     _check_sharing(shared, student, settings)
-    return Start(sharing.start_from_teacher(student, teacher), sorted(shared), None)
+    return Start(sharing.start_from_teacher(student, teacher, shared if trained else None), sorted(shared), None)
 
 
 class Carver:

@@ -1,5 +1,6 @@
 """Finds cuts that meet `--shrink` or `--speedup`, and confirms them on the real graph."""
 
+import time
 from dataclasses import replace
 
 from stillhouse.assessment.latency import latencies, runner
@@ -49,7 +50,9 @@ class Stopwatch:
     """Times graphs against the teacher."""
 
     def __init__(self, teacher: Graph) -> None:
+        began = time.monotonic()
         self.teacher_file = graph_to_onnx(teacher)
+        self.seconds_per_graph = time.monotonic() - began
         self._teacher = runner(self.teacher_file)
 
     def speedup(self, graph: Graph) -> float:

@@ -164,12 +164,12 @@ def _meaning(scores: Tensor, ends_in_sigmoid: Callable[[], bool]) -> tuple[Emits
     """What the scores are, and whether they show that the classes exclude each other."""
     several = scores.shape[1] > 1
     ones = torch.ones(len(scores))
+    if scores.min() >= 0 and scores.max() <= 1 and ends_in_sigmoid():
+        return "probabilities", "sigmoid"
     if several and scores.min() >= 0 and torch.allclose(scores.sum(1), ones, atol=5e-3):
         return "probabilities", "softmax"
     if several and torch.allclose(scores.exp().sum(1), ones, atol=1e-3):
         return "log-probabilities", "softmax"
-    if scores.min() >= 0 and scores.max() <= 1 and ends_in_sigmoid():
-        return "probabilities", "sigmoid"
     return "logits", None if several else "sigmoid"
 
 

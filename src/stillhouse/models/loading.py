@@ -57,15 +57,33 @@ def load_scorer(spec: ModelSpec, options: TeacherOptions) -> tuple[Callable[[Ten
     return Network(classifier.graph), classifier.description
 
 
-def options_for(spec: ModelSpec, options: TeacherOptions) -> TeacherOptions:
-    """Of options meant for two models at once, those that this one can take."""
-    if isinstance(spec, nn.Module) or not (_is_onnx(spec) or Path(spec).is_dir()):
-        return options
-    from stillhouse.models.sources.onnx_files import Runtime
+def holds_weights(spec: ModelSpec) -> bool:
+    return not isinstance(spec, nn.Module) and (_is_onnx(spec) or Path(spec).is_dir())
 
-    if Path(spec).is_file() and Runtime(Path(spec)).stored_description() is None:
-        return options.model_copy(update={"weights": None})
-    return TeacherOptions(labels=options.labels, resize=options.resize, crop=options.crop, outputs=options.outputs)
+
+def _need_for_preprocessing(spec: ModelSpec) -> int:
+    """0: one of ours, which takes none. 1: a library's, which has its own. 2: it has none."""
+    if isinstance(spec, nn.Module):
+        return 2
+    if _is_onnx(spec) and Path(spec).is_file():
+        from stillhouse.models.sources.onnx_files import Runtime
+
+        return 0 if Runtime(Path(spec)).stored_description() else 2
+    return 0 if Path(spec).is_dir() else 1 if str(spec).partition(":")[0] in _LIBRARIES else 2
+
+
+def divide_options(
+    model: ModelSpec, teacher: ModelSpec, options: TeacherOptions, teacher_weights: Path | None
+) -> list[TeacherOptions]:
+    """The options of each. Preprocessing goes to whichever needs it more, and weights to the first that takes any."""
+    needs = [_need_for_preprocessing(spec) for spec in (model, teacher)]
+    common = TeacherOptions(labels=options.labels, outputs=options.outputs)
+    framed = common.model_copy(update={"resize": options.resize, "crop": options.crop})
+    weights = [None, teacher_weights or options.weights] if holds_weights(model) else [options.weights, teacher_weights]
+    return [
+        (options if need == max(needs) else common if need else framed).model_copy(update={"weights": file})
+        for need, file in zip(needs, weights, strict=True)
+    ]
 
 
 def load_student(spec: ModelSpec, teacher: Description) -> Graph:
@@ -120,7 +138,10 @@ def _find(spec: str, options: TeacherOptions) -> Source:
         with _library(kind, name) as library:
             return library.teacher(name, options.weights)
     if Path(spec).is_file() and not spec.endswith((".py", ".safetensors")):
-        return python.pickled_teacher(Path(spec), options.trust)
+        source = python.pickled_teacher(Path(spec), options.trust)
+        if options.weights:
+            load_into(source.module, read_weights(options.weights), options.weights)
+        return source
     if name:
         return python.factory_teacher(spec, options.weights)
     problem = "is not a model by itself" if Path(spec).exists() else "does not exist"
@@ -146,7 +167,10 @@ def _traced(understood: Understood, module: nn.Module) -> Classifier:
     graph = trace(understood.scores_of(module), module, description.input_shape)
     if not graph.layers():
         raise InputError("the model is no classifier that can be distilled: it has no convolution or linear layer")
-    return understood.with_logits(graph)
+    # Converted and frozen models keep their weights as buffers or constants.
+    layers = (node for node in graph.nodes if node.op in ("conv2d", "linear", "layer_norm"))
+    weights = {name for node in layers for name in node.inputs} & graph.tensors.keys()
+    return understood.with_logits(replace(graph, learned=graph.learned | weights))
 
 
 def _understand_onnx(path: Path, options: TeacherOptions, stated_wins: bool = False) -> Understood:
@@ -175,7 +199,4 @@ def _onnx_teacher(path: Path, options: TeacherOptions, stated_wins: bool = False
         expected, converted = understood.scores_of(runtime)(images), understood.scores_of(module)(images)
     if (expected - converted).abs().max() > 0.02 * expected.abs().max():
         raise InputError(f"{path} gives other answers once converted to PyTorch, so it cannot be a teacher")
-    # The converter keeps some weights as buffers.
-    layers = (node for node in classifier.graph.nodes if node.op in ("conv2d", "linear", "layer_norm"))
-    weights = {name for node in layers for name in node.inputs} & classifier.graph.tensors.keys()
-    return replace(classifier, graph=replace(classifier.graph, learned=classifier.graph.learned | weights))
+    return classifier

@@ -23,7 +23,7 @@ _HARMLESS: list[Any] = [
     argparse.Namespace,
     PosixPath,
     np.dtype,
-    np.float64(0).__reduce__()[0],
+    *((np.float64(0).__reduce__()[0], f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
     *(type(np.dtype(name)) for name in ("float32", "float64", "int32", "int64")),
 ]
 
@@ -59,7 +59,7 @@ def check_finite(state: Mapping[str, Tensor]) -> None:
             raise InputError(f"the weights are damaged: {name} holds NaN")
 
 
-def _without_prefixes(state: State, wanted: Mapping[str, Tensor]) -> State:
+def without_prefixes(state: State, wanted: Mapping[str, Tensor]) -> State:
     """Wrappers add prefixes, but a model's own names may start the same way: strip as many as match best."""
     candidates = [state, {name.replace("_orig_mod.", ""): tensor for name, tensor in state.items()}]
     while any(_PREFIX.match(name) for name in candidates[-1]):
@@ -69,7 +69,7 @@ def _without_prefixes(state: State, wanted: Mapping[str, Tensor]) -> State:
 
 def load_into(module: nn.Module, state: State, path: Path) -> nn.Module:
     wanted = module.state_dict()
-    state = _without_prefixes(state, wanted)
+    state = without_prefixes(state, wanted)
     # safetensors stores a tied tensor under one of its names only.
     stored = {tensor.data_ptr() for name, tensor in wanted.items() if name in state}
     missing = [n for n, t in wanted.items() if t.data_ptr() not in stored and not n.endswith("num_batches_tracked")]
@@ -91,7 +91,7 @@ def build_to_fit(build: Callable[[int, int], nn.Module], path: Path) -> tuple[nn
     """Build with as many classes and input channels as the weights have, load them, and return all three."""
     unusual_classes = 997
     wanted = build(unusual_classes, 3).state_dict()
-    state = _without_prefixes(read_weights(path), wanted)
+    state = without_prefixes(read_weights(path), wanted)
     shapes = [(tensor.shape, state[name].shape) for name, tensor in wanted.items() if name in state]
     classes = next((given[0] for own, given in shapes if own[:1] == (unusual_classes,) and given), unusual_classes)
     channels = next((given[1] for own, given in shapes if len(own) == len(given) == 4 and own[1] == 3), 3)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from stillhouse.models.classifier import top_class
@@ -23,7 +24,7 @@ class HeldOut:
 
 def held_out_images(teacher: Teacher, rounds: int, batch: int) -> HeldOut:
     shape, device = teacher.description.input_shape, teacher.hardware.device
-    starts = fused(2 * rounds * batch, shape)
+    starts = torch.cat([fused(2 * batch, shape) for _ in range(rounds)])
     arbitrary = Bank.of(starts, top_class(teacher.logits(starts, batch)), device)
     supply = Supply(arbitrary, Bank(rounds * batch, shape, device), Bank(1, shape, device), 0.0)
     synthesizer = Synthesizer(teacher, Recipe(), batch)

@@ -14,6 +14,7 @@ from stillhouse.training.features import FeatureMapping, feature_pairs, pooled
 from stillhouse.training.teacher import Teacher
 
 _EARLY_STAGES = 0.6
+_SMALL_SIDE = 32
 
 
 class Objective(nn.Module):
@@ -48,9 +49,12 @@ class Objective(nn.Module):
 
     def ask(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The teacher's logits and features."""
-        if self.guide is self.teacher or not self.pairs:
-            return self.teacher.answer(images, self.teacher_taps)
-        return self.teacher.answer(images)[0], self.guide.answer(images, self.teacher_taps)[1]
+        guided, features = self.guide.answer(images, self.teacher_taps)
+        if self.guide is self.teacher:
+            return guided, features
+        # Making up for a smaller image can be learned from many small images, but not from a few large ones.
+        reach = min(_SMALL_SIDE / min(images.shape[2:]), 1.0) ** 2
+        return guided.lerp(self.teacher.answer(images)[0], reach), features
 
     def embed(self, images: Tensor) -> Tensor:
         """Φ: what the student's classifier reads."""

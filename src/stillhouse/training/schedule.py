@@ -53,6 +53,8 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
     steps = work * (1 - share) / (batch * TRAINING_COST)
     candidates = _between(4 * batch, work * (_CANDIDATES / 3 if share else _CANDIDATES), 2 * capacity)
     per_class = settings.per_class or _between(1, candidates / 2 / classes + 1, max(capacity / classes, 1))
+    # Two rounds are worth their time where they give enough images of each class to see one lost.
+    fewest_held_out = 2 if 6 * classes <= 2 * batch else 1
     return Schedule(
         batch=batch,
         synthesis_batch=synthesis_batch,
@@ -61,6 +63,6 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
         warm_rounds=warm_rounds,
         student_steps=settings.student_steps or max(round(steps / max(rounds * (1 - _WARM), 1)), 1),
         carving_images=_between(2 * batch, work / 200, 8 * batch),
-        held_out_rounds=_between(1, work * 0.03 / (batch * 10 * SYNTHESIS_COST), 8),
+        held_out_rounds=_between(fewest_held_out, work * 0.03 / (batch * 10 * SYNTHESIS_COST), min(8, 256 / batch)),
         bank_capacity=max(capacity, 2 * (settings.warm_images or 0)),
     )

@@ -20,8 +20,11 @@ class Supply:
         worth = _SYNTHESIZED_WORTH * len(self.synthesized)
         synthesized_share = (1 - self.own_share) * worth / (worth + len(self.arbitrary))
         # Counted on the host, so that a GPU is never waited for.
-        draws = (torch.arange(count) + torch.rand(())) / count
-        own, synthesized = int((draws < self.own_share).sum()), int((draws >= 1 - synthesized_share).sum())
+        offset = float(torch.rand(()))
+        own, own_or_synthesized = (
+            min(int(count * s + offset), count) for s in (self.own_share, self.own_share + synthesized_share)
+        )
+        synthesized = own_or_synthesized - own
         counts = {self.own: own, self.synthesized: synthesized, self.arbitrary: count - own - synthesized}
         drawn = [(bank if len(bank) else self.synthesized).sample(n) for bank, n in counts.items() if n]
         images, labels = (torch.cat(parts) for parts in zip(*drawn, strict=True))

@@ -36,9 +36,9 @@ class Runtime(nn.Module):
             raise InputError(f"{path} is no image classifier: it should take one batch of images, but takes {found}")
         self.input = inputs[0]
         self.input_dtype = _INPUT_DTYPES[self.input.type]
-        # Some files give the winning label as well as the scores.
-        self.output = max(self.session.get_outputs(), key=lambda output: "float" in output.type)
-        self.last_operator = _last_operator(onnx.load(path, load_external_data=False), self.output.name)
+        model = onnx.load(path, load_external_data=False)
+        self.output = _scores_among(self.session.get_outputs(), model)
+        self.last_operator = _last_operator(model, self.output.name)
 
     def forward(self, images: Tensor) -> Tensor:
         batch = self.input.shape[0] if isinstance(self.input.shape[0], int) else len(images)
@@ -66,6 +66,23 @@ class Runtime(nn.Module):
         if all(isinstance(size, int) for size in sizes):
             source.input_shape = (sizes[2], sizes[0], sizes[1]) if channels_last else (sizes[0], sizes[1], sizes[2])
         return source
+
+
+def _scores_among(outputs: list[Any], model: onnx.ModelProto) -> Any:
+    """Beside the scores, a file may give the winning label, or features on the way to the scores."""
+
+    def layers_before(name: str) -> set[str]:
+        needed = {name}
+        layers: set[str] = set()
+        for node in reversed(model.graph.node):
+            if needed.intersection(node.output):
+                needed.update(node.input)
+                layers.update(node.output if node.op_type in ("Conv", "Gemm", "MatMul") else ())
+        return layers
+
+    floats = [output for output in outputs if "float" in output.type] or outputs
+    layers = {output.name: layers_before(output.name) for output in floats}
+    return max(floats, key=lambda o: (o.name == "logits", not any(layers[o.name] < other for other in layers.values())))
 
 
 def _last_operator(model: onnx.ModelProto, output: str) -> str:

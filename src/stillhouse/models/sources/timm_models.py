@@ -8,6 +8,7 @@ import timm
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
+from stillhouse.errors import InputError
 from stillhouse.models.conventions import Framing
 from stillhouse.models.source import Source
 from stillhouse.models.weights import build_to_fit
@@ -29,6 +30,8 @@ def teacher(name: str, weights: Path | None) -> Source:
         channels = module.pretrained_cfg["input_size"][0]
     else:
         module, _, channels = build_to_fit(lambda classes, channels: untrained(name, classes, channels), weights)
+    if module.num_classes == 0:
+        raise InputError(f"timm:{name} is no classifier: it is a backbone without a head")
     config = stated = module.pretrained_cfg
     if Path(name).is_dir():
         # timm fills in ImageNet's figures where a folder has none.

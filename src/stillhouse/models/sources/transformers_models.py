@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from stillhouse.errors import InputError
+from stillhouse.errors import InputError, first_line
 from stillhouse.models.conventions import Convention, Framing
 from stillhouse.models.source import Source
-from stillhouse.models.weights import build_to_fit
+from stillhouse.models.weights import read_weights, without_prefixes
 
 try:
     import transformers
@@ -26,16 +26,28 @@ def untrained(name: str, classes: int, channels: int) -> nn.Module:
     return transformers.AutoModelForImageClassification.from_config(config, dtype=torch.float32)
 
 
+def _fine_tuned(name: str, weights: Path, options: dict[str, Any]) -> Any:
+    """Through transformers' own loader, as the names in its files are not always those in its modules."""
+    state = read_weights(weights)
+    heads = [tensor for key, tensor in state.items() if "classifier" in key and key.endswith("weight")]
+    blank: Any = untrained(name, len(heads[-1]) if heads else 2, 3)
+    try:
+        state = without_prefixes(state, blank.state_dict())
+        return type(blank).from_pretrained(None, config=blank.config, state_dict=state, **options)
+    except RuntimeError as error:
+        raise InputError(f"the weights in {weights} do not fit this model: {first_line(error)}") from error
+
+
 def teacher(name: str, weights: Path | None) -> Source:
-    module: Any
+    options = {"dtype": torch.float32, "output_loading_info": True}
     if weights is None:
         module, loading = transformers.AutoModelForImageClassification.from_pretrained(
-            name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            name, trust_remote_code=False, **options
         )
-        if missing := [key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")]:
-            raise InputError(f"hf:{name} is not a trained classifier: it has no weights for {min(missing)}")
     else:
-        module, _, _ = build_to_fit(lambda classes, channels: untrained(name, classes, channels), weights)
+        module, loading = _fine_tuned(name, weights, options)
+    if missing := [key for key in loading["missing_keys"] if not key.endswith("num_batches_tracked")]:
+        raise InputError(f"{weights or name} is not a trained classifier of this kind: it has no {min(missing)}")
     config = module.config
     names = tuple(config.id2label[index] for index in range(config.num_labels))
     source = Source(module, classes=None if names[0] == "LABEL_0" else names, input_name="pixel_values")
