@@ -30,6 +30,7 @@ def save_result(result: Result) -> None:
 def write_table(page: str, name: str, rows: list[list[str]]) -> None:
     """Replace what stands between the page's `<!-- name -->` and `<!-- end -->`."""
     lines = ["| " + " | ".join(row) + " |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]]
+    lines += ["", "![Top-1 against the budget](budget.png)"] if name == "variants" else []
     path, block = DOCS / page, "\n".join([f"<!-- {name} -->", *lines, "<!-- end -->"])
     path.write_text(re.sub(rf"<!-- {name} -->.*?<!-- end -->", lambda _: block, path.read_text(), flags=re.DOTALL))
 
@@ -62,9 +63,16 @@ def publish() -> None:
         if job == "reference" and sum(key[::2] == (job, passes) for key in groups) > 1:
             others.append([f"{passes:,}", variant, _top1(runs)])
     write_table("benchmarks.md", "jobs", jobs)
-    write_table("benchmarks.md", "variants", others)
+    quantised = [["Job", "Float top-1", "Int8 top-1", "Smaller", "Faster"]]
+    for run in load_results():
+        if int8 := run.get("int8"):
+            figures = [f"{run['top1']:.2f}", f"{int8['top1']:.2f}", f"{int8['smaller']}×", f"{int8['faster']}×"]
+            quantised.append([f"`{run['job']}`", *figures])
+    write_table("benchmarks.md", "int8", quantised)
     write_table("estimate.md", "benchmarks", estimates)
-    _plot(groups)
+    if len(others) > 1:
+        write_table("benchmarks.md", "variants", others)
+        _plot(groups)
 
 
 def _plot(groups: dict[tuple[str, str, int], list[Result]]) -> None:

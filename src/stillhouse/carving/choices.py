@@ -14,7 +14,7 @@ from stillhouse.graph.network import value_shapes
 from stillhouse.training.hardware import Hardware
 from stillhouse.training.losses import logit_error
 
-_SMALL_SIDE = 28
+_EVEN_SIDE = 80
 
 
 class Choices:
@@ -24,9 +24,9 @@ class Choices:
         self.anatomy, self._protected = anatomy, protected
         self._sizes = smaller_sizes(anatomy.graph) if may_resize else []
         self._anatomies: dict[Size | None, Anatomy | None] = {None: anatomy}
-        # Made-up images show the whole harm of resizing, but only part of that of other cuts: the less, the larger
-        # the images, as fewer of them fit in a run and they cover less of what the teacher knows.
-        self._resizing_weight = min(_SMALL_SIDE / min(anatomy.graph.input_shape[1:]), 1.0)
+        # With many small images, training mends other cuts better than it mends resizing. A few large ones mend
+        # little, and show only part of the harm that other cuts do.
+        self._resizing_weight = min((_EVEN_SIDE / min(anatomy.graph.input_shape[1:])) ** 2, 2.0)
         self._errors: dict[Size | None, float] = {None: 0.0}
 
     def at(self, size: Size | None) -> Anatomy | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -15,8 +16,6 @@ from stillhouse.graph.structure import Graph, Node
 _LEVELS = 16
 # Made-up images leave asleep some channels that real ones wake, so each is taken to vary by this share of the mean.
 _UNSEEN = 0.1
-# A dropped block leaves no layer that a refit could mend, and the errors of several add up to more than their sum.
-_DROPPING = 3.0
 _WIDEST_FACTORED = 2048
 
 
@@ -91,12 +90,22 @@ def price(anatomy: Anatomy, images: Tensor, batch: int, multiple: int) -> Option
         root, _ = gradient_roots(output.gradients)
         spectrum = torch.linalg.eigvalsh(root @ output.covariance @ root).flip(0).clamp_min(0)
         options.factoring[name] = {rank: float(spectrum[rank:].sum()) for rank in sizes(len(spectrum), multiple)}
+    caution = _caution_in_dropping(anatomy, multiple)
     for block in anatomy.blocks:
         branch = moments["block", block.join]
-        options.dropping[block.join] = _DROPPING * float(
+        options.dropping[block.join] = caution * float(
             ((branch.covariance + branch.mean.outer(branch.mean)) * branch.gradients).sum()
         )
     return options
+
+
+def _caution_in_dropping(anatomy: Anatomy, multiple: int) -> float:
+    """Small cuts do about the harm that is foreseen, and large ones more.
+
+    So a dropped block counts extra, unless channels come in such coarse steps that thinning is a large cut too.
+    """
+    usual_width = median([len(group.units) for group in anatomy.units.groups] or [multiple])
+    return min(max(0.3 * usual_width / multiple, 0.6), 3.0)
 
 
 def unpriced(anatomy: Anatomy, multiple: int) -> Options:

@@ -95,6 +95,8 @@ def _last_operator(model: onnx.ModelProto, output: str) -> str:
 
 
 def convert(path: Path, runtime: Runtime) -> nn.Module:
+    # The converted module warns of its own deprecations whenever it runs.
+    warnings.filterwarnings("ignore", module="onnx2pytorch")
     model = onnx.load(path)
     for node in model.graph.node:
         if node.domain not in ("", "ai.onnx") or "Quantize" in node.op_type or node.op_type.startswith("QLinear"):
