@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import timm
 import torch
@@ -10,9 +12,12 @@ import teachers
 from conftest import PREPROCESSING, classifier_of, onnx_outputs, record_of
 from stillhouse.carving import targets
 from stillhouse.carving.choices import Choices
-from stillhouse.carving.options import dissect
+from stillhouse.carving.options import dissect, price
+from stillhouse.carving.planning import Planner
+from stillhouse.carving.refit import refit
 from stillhouse.carving.rescaling import rescaled
 from stillhouse.carving.students import Carver
+from stillhouse.carving.surgery import cut
 from stillhouse.graph.cost import count_macs
 from stillhouse.graph.folding import fold
 from stillhouse.graph.network import Network
@@ -109,6 +114,34 @@ def carved_error(module, teacher, **options):
 
 def test_the_refit_removes_most_of_the_error(trained, teacher):
     assert carved_error(trained, teacher, shrink=3)[1] < 0.5 * carved_error(trained, teacher, shrink=3, refit=False)[1]
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"kernel_size": 3, "padding": 1},
+        {"kernel_size": (3, 5), "padding": (0, 2), "stride": (1, 2)},
+        {"kernel_size": 3, "padding": 2, "dilation": 2, "stride": 2},
+        {"kernel_size": (3, 1), "stride": 2},
+        {"kernel_size": 1, "stride": 2},
+    ],
+)
+def test_factoring_keeps_a_layer_of_low_rank_and_costs_what_was_planned(geometry):
+    middle = nn.Conv2d(12, 16, **geometry)
+    rows, columns = middle.kernel_size
+    middle.weight.data = torch.einsum("orw,rih->oihw", torch.randn(16, 4, columns), torch.randn(4, 12, rows)) / 10
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 5)]
+    module = nn.Sequential(nn.Conv2d(3, 12, 3, padding=1), nn.ReLU(), middle, nn.ReLU(), *head).eval()
+    anatomy, images = dissect(classifier_of(module).graph), teachers.patterns(64, seed=7)[0]
+    options, (layer,) = price(anatomy, to_bytes(images), 32, 2), anatomy.factorable
+    assert options.factoring[layer.name][4] < 1e-3 * options.factoring[layer.name][2]
+
+    only_factoring = replace(options, thinning={}, factoring={layer.name: {4: 0.0}})
+    offer = Planner(anatomy, only_factoring, targets.MACS).plan(0.0)
+    carved = cut(anatomy, options, offer.cuts)
+    assert count_macs(carved.graph) == offer.cost < count_macs(anatomy.graph)
+    for graph in (carved.graph, refit(anatomy.graph, carved, to_bytes(images), ())):
+        torch.testing.assert_close(Network(graph)(images), Network(anatomy.graph)(images), atol=1e-3, rtol=1e-3)
 
 
 def test_an_idle_block_is_what_gets_dropped(trained, teacher):

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 import torch
 from torch import Tensor
 
+from stillhouse.carving.factoring import column_count, column_parts, full_rank, spectrum
 from stillhouse.carving.sensitivity import Moments, Site, measure
 from stillhouse.carving.units import Group, Units, channel_dim, dense_layers, find_units
 from stillhouse.graph.landmarks import Block, residual_blocks
@@ -16,6 +18,8 @@ from stillhouse.graph.structure import Graph, Node
 _LEVELS = 16
 # Made-up images leave asleep some channels that real ones wake, so each is taken to vary by this share of the mean.
 _UNSEEN = 0.1
+# Removing channels or blocks does several times the harm that is foreseen; factoring does about that harm.
+_REMOVAL = 3.0
 _WIDEST_FACTORED = 2048
 
 
@@ -32,13 +36,16 @@ class Anatomy:
 
 @dataclass(frozen=True)
 class Options:
-    """Errors by channels kept for each group, by rank for each layer, and of dropping each block."""
+    """Errors by channels kept for each group, by rank for each layer, and of dropping each block.
+
+    `parts` has, for each layer that can be factored, the spread of its columns' parts and its output's gradients.
+    """
 
     thinning: dict[str, dict[int, float]]
     factoring: dict[str, dict[int, float]]
     dropping: dict[str, float]
     ranking: dict[str, Tensor]
-    outputs: dict[str, Moments]
+    parts: dict[str, Moments]
 
 
 def dissect(graph: Graph, protected: Collection[str] = ()) -> Anatomy:
@@ -50,7 +57,8 @@ def dissect(graph: Graph, protected: Collection[str] = ()) -> Anatomy:
     blocks = [block for block in residual_blocks(graph, shapes) if is_free(block.nodes)]
     # The first and last layers are cheap, and every error in them reaches the answer.
     inner = [layer for layer in dense_layers(graph)[1:-1] if is_free([layer.name])]
-    factorable = [layer for layer in inner if 8 <= shapes[layer["weight"]][0] <= _WIDEST_FACTORED]
+    weights = {layer.name: shapes[layer["weight"]] for layer in inner}
+    factorable = [n for n in inner if 8 <= weights[n.name][0] <= _WIDEST_FACTORED / column_count(weights[n.name])]
     return Anatomy(graph, shapes, find_units(graph, protected), blocks, factorable)
 
 
@@ -75,7 +83,8 @@ def price(anatomy: Anatomy, images: Tensor, batch: int, multiple: int) -> Option
             if len(columns) % len(group.units) == 0:
                 sites[group.layer, reading] = Site(reading, axis.dim, columns.view(len(group.units), -1))
     for layer in anatomy.factorable:
-        sites[layer.name] = Site(layer.name, channel_dim(layer, len(shapes[layer.name])))
+        dim = channel_dim(layer, len(shapes[layer.name]))
+        sites[layer.name] = Site(layer.name, dim, source=layer["input"], derived=partial(column_parts, layer))
     last_layers = {b.join: [n for n in anatomy.graph.layers() if n.name in b.nodes][-1] for b in anatomy.blocks}
     for block in anatomy.blocks:
         sites["block", block.join] = Site(block.branch, channel_dim(last_layers[block.join], len(shapes[block.branch])))
@@ -84,13 +93,14 @@ def price(anatomy: Anatomy, images: Tensor, batch: int, multiple: int) -> Option
     options = Options({}, {}, {}, {}, {layer.name: moments[layer.name] for layer in anatomy.factorable})
     for group in anatomy.units.groups:
         if seen := [moments[key] for reading in group.readings if (key := (group.layer, reading)) in moments]:
-            order, options.thinning[group.layer] = _eliminate(seen, group_sizes(group, multiple))
+            order, errors = _eliminate(seen, group_sizes(group, multiple))
+            options.thinning[group.layer] = {size: _REMOVAL * error for size, error in errors.items()}
             options.ranking[group.layer] = group.units[order]
-    for name, output in options.outputs.items():
-        root, _ = gradient_roots(output.gradients)
-        spectrum = torch.linalg.eigvalsh(root @ output.covariance @ root).flip(0).clamp_min(0)
-        options.factoring[name] = {rank: float(spectrum[rank:].sum()) for rank in sizes(len(spectrum), multiple)}
-    caution = _caution_in_dropping(anatomy, multiple)
+    for layer in anatomy.factorable:
+        weight = anatomy.graph.tensors[layer["weight"]]
+        lost, ranks = spectrum(moments[layer.name], weight), sizes(full_rank(weight.shape), multiple)
+        options.factoring[layer.name] = {rank: float(lost[rank:].sum()) for rank in ranks}
+    caution = _REMOVAL * _caution_in_dropping(anatomy, multiple)
     for block in anatomy.blocks:
         branch = moments["block", block.join]
         options.dropping[block.join] = caution * float(
@@ -115,18 +125,11 @@ def unpriced(anatomy: Anatomy, multiple: int) -> Options:
         options.thinning[group.layer] = dict.fromkeys(group_sizes(group, multiple)[-1:], 0.0)
         options.ranking[group.layer] = group.units
     for layer in anatomy.factorable:
-        width = anatomy.shapes[layer["weight"]][0]
-        options.factoring[layer.name] = dict.fromkeys(sizes(width, multiple)[-1:], 1.0)
-        identity = torch.eye(width)
-        options.outputs[layer.name] = Moments(torch.zeros(width), identity, identity)
+        shape = anatomy.shapes[layer["weight"]]
+        options.factoring[layer.name] = dict.fromkeys(sizes(full_rank(shape), multiple)[-1:], 1.0)
+        parts = shape[0] * column_count(shape)
+        options.parts[layer.name] = Moments(torch.zeros(parts), torch.eye(parts), torch.eye(shape[0]))
     return options
-
-
-def gradient_roots(gradients: Tensor) -> tuple[Tensor, Tensor]:
-    """G^½ and G^-½. No direction counts as free: the images that measured G were not real ones."""
-    values, vectors = torch.linalg.eigh(gradients)
-    roots = (values.clamp_min(0) + 0.1 * values.mean() + 1e-20).sqrt()
-    return (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T
 
 
 def _eliminate(readings: list[Moments], keep: list[int]) -> tuple[Tensor, dict[int, float]]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from math import inf, prod
 
+from stillhouse.carving.factoring import column_count
 from stillhouse.carving.options import Anatomy, Options
 from stillhouse.carving.units import dense_layers
 from stillhouse.graph.cost import node_macs
@@ -121,10 +122,12 @@ class Planner:
         kept_in, rank = self._kept(node["input"]), self.cuts.ranks.get(node.name)
         if rank is None:
             return overhead + tariff.dense_mac * macs * kept_in * kept
-        outputs, *fan_in = shapes[node["weight"]]
-        narrow = prod(shapes[node.name]) / outputs * rank
-        factored = tariff.dense_mac * narrow * (prod(fan_in) * kept_in + outputs * kept)
-        return overhead + factored + tariff.call + tariff.element * narrow
+        (outputs, *fan_in), columns = shapes[node["weight"]], column_count(shapes[node["weight"]])
+        read = prod(shapes[node.name]) / outputs * rank
+        # Only the second layer strides across.
+        narrow = read * shapes[node["input"]][-1] / shapes[node.name][-1] if columns > 1 else read
+        both = narrow * prod(fan_in) / columns * kept_in + read * columns * outputs * kept
+        return overhead + tariff.dense_mac * both + tariff.call + tariff.element * narrow
 
     def _table(self, kind: str) -> tuple[dict[str, int], dict[str, dict[int, float]]]:
         return (

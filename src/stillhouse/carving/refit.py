@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.carving.factoring import column_parts, factored
+from stillhouse.carving.sensitivity import Site, some, spread
 from stillhouse.carving.surgery import Carved
 from stillhouse.carving.units import channel_dim, dense_layers
 from stillhouse.graph.folding import with_bias
@@ -34,37 +36,61 @@ class _Run:
         return self.values[name]
 
 
+class _Targets:
+    """What each layer of the student should give, asked for in running order."""
+
+    def __init__(self, teacher: Graph, carved: Carved, images: Tensor) -> None:
+        self.taught, self.kept, self.readers = _Run(teacher, images), carved.kept, carved.unfactored.readers()
+        self.order, self.reached = {node.name: index for index, node in enumerate(teacher.nodes)}, -1
+
+    def of(self, layer: Node, values: dict[str, Tensor]) -> Tensor | None:
+        """None where the teacher has run past it."""
+        # A layer that feeds a residual sum aims at the sum, and so also makes up for earlier errors.
+        goal, beside, readers = layer.name, None, self.readers[layer.name]
+        if len(readers) == 1 and (join := readers[0]).op == "add.Tensor":
+            others = [name for name in join.inputs if name != layer.name]
+            if len(others) == 1 and others[0] in values and join.args["alpha"] == 1:
+                goal, beside = join.name, values[others[0]]
+        if self.order[goal] <= self.reached and goal not in self.taught.values:
+            return None
+        self.reached = max(self.reached, self.order[goal])
+        target = self.taught.up_to(goal)
+        if goal in self.kept:
+            dim, kept = self.kept[goal]
+            target = target.index_select(dim, kept.to(target.device))
+        return target if beside is None else target - beside
+
+
 @torch.no_grad()
 def refit(teacher: Graph, carved: Carved, images: Tensor, fixed: Collection[str]) -> Graph:
     """`images` are bytes. Layers with a tensor in `fixed` stay as they are."""
-    tensors, teacher_order = dict(carved.graph.tensors), {node.name: i for i, node in enumerate(teacher.nodes)}
-    free = {n.name for n in dense_layers(carved.graph) if n.name in teacher_order and not set(n.inputs) & set(fixed)}
-    nodes = [with_bias(node, tensors) if node.name in free else node for node in carved.graph.nodes]
-    graph = carved.graph.edited(nodes, tensors)
+    graph, tensors = carved.unfactored, dict(carved.unfactored.tensors)
+    free = {layer.name for layer in dense_layers(graph) if not set(layer.inputs) & set(fixed)}
+    graph = graph.edited([with_bias(node, tensors) if node.name in free else node for node in graph.nodes], tensors)
     images = (images / 255).contiguous(memory_format=torch.channels_last)
-    taught, student, readers = _Run(teacher, images), _Run(graph, images), graph.readers()
-    reached = -1
+    targets, student = _Targets(teacher, carved, images), _Run(graph, images)
+    values, nodes = student.values, []
     for node in graph.nodes:
-        if node.name in free:
-            # A layer that feeds a residual sum aims at the sum, and so also makes up for earlier errors.
-            goal, beside = node.name, None
-            if len(readers[node.name]) == 1 and (join := readers[node.name][0]).op == "add.Tensor":
-                others = [name for name in join.inputs if name != node.name]
-                if len(others) == 1 and others[0] in student.values and join.args["alpha"] == 1:
-                    goal, beside = join.name, student.values[others[0]]
-            if teacher_order[goal] > reached or goal in taught.values:
-                reached = max(reached, teacher_order[goal])
-                target = taught.up_to(goal)
-                if goal in carved.kept:
-                    dim, kept = carved.kept[goal]
-                    target = target.index_select(dim, kept.to(target.device))
-                weight = graph.tensors[node["weight"]]
-                # A layer that was not cut has little to gain, and with so few examples it would learn them by heart.
-                is_whole = weight.shape == teacher.tensors[node["weight"]].shape
-                if not is_whole or target.numel() / len(weight) > 2 * weight[0].numel():
-                    _fit(node, student.values, target if beside is None else target - beside)
+        if (target := targets.of(node, values) if node.name in free else None) is not None:
+            weight = values[node["weight"]]
+            # A layer that was not cut has little to gain, and with so few examples it would learn them by heart.
+            is_whole = weight.shape == teacher.tensors[node["weight"]].shape
+            if not is_whole or target.numel() / len(weight) > 2 * weight[0].numel():
+                _fit(node, values, target)
+        if node.name in carved.factoring:
+            # Factored last, so that both halves start from the refitted weights and the student's own activations.
+            rank, gradients = carved.factoring[node.name]
+            parts = column_parts(node, values)
+            rows = some(Site(node.name, channel_dim(node, parts.ndim)).rows(parts), _ROWS)
+            first, node = factored(node, rank, spread(rows, gradients), values)
+            values[first.name] = evaluate_node(first, values, student.batch)
+            student.released[node.name].append(first.name)
+            nodes.append(first)
+            if target is not None:
+                _fit(node, values, target)
+        nodes.append(node)
         student.step(node)
-    return graph.edited(tensors={name: student.values[name].cpu() for name in graph.tensors})
+    return graph.edited(nodes, {name: values[name].cpu() for name in graph.tensors | carved.graph.tensors})
 
 
 def _fit(layer: Node, values: dict[str, Tensor], target: Tensor) -> None:

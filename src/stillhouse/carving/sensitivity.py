@@ -4,7 +4,7 @@ An error e in a result costs about eᵀ G e, where G is the covariance of the gr
 backward pass give that for every place at once, so all cuts are priced on one scale without trying any of them.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -19,11 +19,16 @@ _MAX_ROWS = 4096
 
 @dataclass(frozen=True)
 class Site:
-    """Channels to watch in a result. `columns` is channels × indices; None is every index, one channel each."""
+    """Channels to watch in a result. `columns` is channels × indices; None is every index, one channel each.
+
+    With `derived`, the spread is that of what it makes from the tensors and the result `source`.
+    """
 
     result: str
     dim: int
     columns: Tensor | None = None
+    source: str | None = None
+    derived: Callable[[Mapping[str, Tensor]], Tensor] | None = None
 
     def rows(self, value: Tensor) -> Tensor:
         rows = value.detach().movedim(self.dim, -1).reshape(-1, value.shape[self.dim])
@@ -37,6 +42,14 @@ class Moments:
     gradients: Tensor
 
 
+def some(rows: Tensor, most: int = _MAX_ROWS) -> Tensor:
+    return rows[torch.randint(len(rows), (most,))] if len(rows) > most else rows
+
+
+def spread(rows: Tensor, gradients: Tensor) -> Moments:
+    return Moments(rows.mean(0), _shrunk(rows.T.cov(correction=0), len(rows)), gradients.to(rows.device))
+
+
 def _shrunk(matrix: Tensor, samples: int) -> Tensor:
     """Few samples make channels look more alike than they are: trust the off-diagonal part less."""
     trust = samples / (samples + len(matrix))
@@ -48,20 +61,21 @@ def measure(graph: Graph, images: Tensor, sites: Mapping[Hashable, Site], batch:
     network = Network(graph, fixed=graph.tensors).to(images.device)
     features = last_features(graph, value_shapes(graph))
     watched = sorted({features, *(site.result for site in sites.values())})
+    sources = {site.source for site in sites.values() if site.source}
     sums: dict[Hashable, list[Tensor]] = {}
     for chunk in images.split(batch):
         chunk = (chunk / 255).contiguous(memory_format=torch.channels_last)
-        logits, values = network.tapped(chunk.requires_grad_(), watched)
+        logits, values = network.tapped(chunk.requires_grad_(), {*watched, *sources})
         centred = logits - logits.mean(1, keepdim=True) if logits.shape[1] > 1 else logits
         probe = _random_projection(values[features]) + _random_projection(centred)
         gradients = dict(zip(watched, torch.autograd.grad(probe, [values[name] for name in watched]), strict=True))
         for key, site in sites.items():
-            rows, slopes = site.rows(values[site.result]), site.rows(gradients[site.result])
-            total = len(rows)
-            if total > _MAX_ROWS:
-                chosen = torch.randint(total, (_MAX_ROWS,))
-                rows, slopes = rows[chosen], slopes[chosen]
-            terms = [torch.tensor(len(rows)), rows.sum(0), rows.T @ rows, slopes.T @ slopes * (total / len(rows))]
+            with torch.no_grad():
+                value = site.derived(network.named_tensors() | values) if site.derived else values[site.result]
+            rows, all_slopes = some(site.rows(value)), site.rows(gradients[site.result])
+            slopes = some(all_slopes)
+            weight = len(all_slopes) / len(slopes)
+            terms = [torch.tensor(len(rows)), rows.sum(0), rows.T @ rows, slopes.T @ slopes * weight]
             sums[key] = [a + b for a, b in zip(sums[key], terms, strict=True)] if key in sums else terms
     moments = {}
     for key in sites:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stillhouse.carving import sharing, targets
 from stillhouse.carving.choices import Choices
+from stillhouse.carving.factoring import full_rank
 from stillhouse.carving.options import dissect, price
 from stillhouse.carving.planning import Cuts
 from stillhouse.carving.refit import refit
@@ -104,7 +105,7 @@ class Carver:
     def _check_plan(self, cuts: Cuts) -> None:
         anatomy = self.anatomy
         widths = {group.layer: len(group.units) for group in anatomy.units.groups}
-        ranks = {layer.name: anatomy.shapes[layer["weight"]][0] for layer in anatomy.factorable}
+        ranks = {layer.name: full_rank(anatomy.shapes[layer["weight"]]) for layer in anatomy.factorable}
         if not (
             all(0 < width < widths.get(name, 0) for name, width in cuts.widths.items())
             and all(0 < rank < ranks.get(name, 0) for name, rank in cuts.ranks.items())

@@ -5,19 +5,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stillhouse.carving.options import Anatomy, Options, gradient_roots
+from stillhouse.carving.factoring import factored
+from stillhouse.carving.options import Anatomy, Options
 from stillhouse.carving.planning import Cuts
 from stillhouse.carving.sensitivity import Moments
 from stillhouse.carving.units import is_depthwise
-from stillhouse.graph.folding import with_bias
-from stillhouse.graph.structure import Graph, Node, PerImage, Ref
+from stillhouse.graph.structure import Graph, Node, PerImage
 
 
 @dataclass(frozen=True)
 class Carved:
-    """`kept` gives, for each thinned result, its dimension and which of the teacher's indices remain."""
+    """`unfactored` has every cut but those in `factoring`, which gives each layer's rank and gradient covariance.
+
+    `kept` gives, for each thinned result, its dimension and which of the teacher's indices remain.
+    """
 
     graph: Graph
+    unfactored: Graph
+    factoring: dict[str, tuple[int, Tensor]]
     kept: dict[str, tuple[int, Tensor]]
 
 
@@ -32,21 +37,22 @@ def cut(anatomy: Anatomy, options: Options, cuts: Cuts) -> Carved:
         for axis in axes:
             tensors[name] = tensors[name].index_select(axis.dim, keep[axis.units].nonzero()[:, 0])
 
+    shortcuts = {block.join: block.shortcut for block in anatomy.blocks if block.join in cuts.dropped}
+    unfactored = graph.edited(_without_blocks([_resized(n, anatomy, masks) for n in graph.nodes], shortcuts), tensors)
     nodes: list[Node] = []
-    for node in graph.nodes:
-        node = _resized(node, anatomy, masks)
+    factoring = {}
+    for node in unfactored.nodes:
         if node.name in cuts.ranks:
-            rows = masks[node.name][1] if node.name in masks else slice(None)
-            whole = options.outputs[node.name]
-            output = Moments(whole.mean[rows], whole.covariance[rows][:, rows], whole.gradients[rows][:, rows])
-            nodes += _factored(node, cuts.ranks[node.name], output, tensors)
+            whole = options.parts[node.name]
+            rows = masks[node.name][1] if node.name in masks else torch.ones(len(whole.gradients), dtype=torch.bool)
+            parts = rows.repeat(len(whole.mean) // len(rows))
+            output = Moments(whole.mean[parts], whole.covariance[parts][:, parts], whole.gradients[rows][:, rows])
+            nodes += factored(node, cuts.ranks[node.name], output, tensors)
+            factoring[node.name] = cuts.ranks[node.name], output.gradients
         else:
             nodes.append(node)
-    nodes = _without_blocks(
-        nodes, {block.join: block.shortcut for block in anatomy.blocks if block.join in cuts.dropped}
-    )
     kept = {name: (dim, mask.nonzero()[:, 0]) for name, (dim, mask) in masks.items()}
-    return Carved(graph.edited(nodes, tensors), kept)
+    return Carved(graph.edited(nodes, tensors), unfactored, factoring, kept)
 
 
 def _resized(node: Node, anatomy: Anatomy, masks: dict[str, tuple[int, Tensor]]) -> Node:
@@ -67,25 +73,6 @@ def _resized(node: Node, anatomy: Anatomy, masks: dict[str, tuple[int, Tensor]])
         sizes[dim] = PerImage(int(mask.sum())) if isinstance(sizes[dim], PerImage) else int(mask.sum())
         return node.with_args(**{argument: sizes})
     return node
-
-
-def _factored(layer: Node, rank: int, output: Moments, tensors: dict[str, Tensor]) -> list[Node]:
-    """A narrow layer of the same kind, then a pointwise one. They keep the output's directions that matter most."""
-    root, inverse_root = gradient_roots(output.gradients)
-    directions = torch.linalg.eigh(root @ output.covariance @ root).eigenvectors[:, -rank:]
-    widen, narrow = inverse_root @ directions, directions.T @ root
-    lengths = widen.norm(dim=0)
-    widen, narrow = widen / lengths, narrow * lengths[:, None]
-
-    layer = with_bias(layer, tensors)
-    weight, bias = tensors[layer["weight"]], tensors[layer["bias"]]
-    narrow_name = f"{layer['weight']}#narrow"
-    tensors[narrow_name] = (narrow @ weight.flatten(1)).view(-1, *weight.shape[1:])
-    tensors[layer["weight"]] = widen.view(*widen.shape, *[1] * (weight.ndim - 2))
-    tensors[layer["bias"]] = output.mean + widen @ narrow @ (bias - output.mean)
-    first = Node(f"{layer.name}#narrow", layer.op, layer.args | {"weight": Ref(narrow_name), "bias": None})
-    pointwise = {"stride": [1, 1], "padding": [0, 0], "dilation": [1, 1]} if layer.op == "conv2d" else {}
-    return [first, layer.with_args(input=Ref(first.name), **pointwise)]
 
 
 def _without_blocks(nodes: list[Node], shortcuts: dict[str, str]) -> list[Node]:
