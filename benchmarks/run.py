@@ -26,7 +26,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "no-student-feedback": {"student_feedback": "none"},
     "rotation-feedback": {"student_feedback": "rotation", "alpha": 10},
     "no-refit": {"refit": False},
-    "no-rescaling": {"rescale": False},
     "with-focal-loss": {"focal_weight": 1},
     "with-sharing": {"share": ["conv1", "bn1", "linear"]},
 }

@@ -47,7 +47,7 @@ def some(rows: Tensor, most: int = _MAX_ROWS) -> Tensor:
 
 
 def spread(rows: Tensor, gradients: Tensor) -> Moments:
-    return Moments(rows.mean(0), _shrunk(rows.T.cov(correction=0), len(rows)), gradients.to(rows.device))
+    return Moments(rows.mean(0), rows.T.cov(correction=0), gradients.to(rows.device))
 
 
 def _shrunk(matrix: Tensor, samples: int) -> Tensor:
@@ -78,10 +78,12 @@ def measure(graph: Graph, images: Tensor, sites: Mapping[Hashable, Site], batch:
             terms = [torch.tensor(len(rows)), rows.sum(0), rows.T @ rows, slopes.T @ slopes * weight]
             sums[key] = [a + b for a, b in zip(sums[key], terms, strict=True)] if key in sums else terms
     moments = {}
-    for key in sites:
+    for key, site in sites.items():
         count, first, second, slopes = (term.cpu() for term in sums.pop(key))
         mean = first / count
-        covariance = _shrunk(second / count - mean.outer(mean), int(count))
+        covariance = second / count - mean.outer(mean)
+        # Shrinking would add directions that the layer behind a derived value cannot give.
+        covariance = covariance if site.derived else _shrunk(covariance, int(count))
         moments[key] = Moments(mean, covariance, _shrunk(slopes / len(images), int(count)))
     return moments
 

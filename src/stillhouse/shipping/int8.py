@@ -17,6 +17,8 @@ Ranges = dict[str, tuple[float, float]]
 
 RANGES_FILE = "ranges.json"
 _IMAGES_AT_ONCE, _MOST_IMAGES = 4, 128
+# Real images excite a network more than made-up ones do.
+_HEADROOM = 1.3
 _CONVOLUTIONAL = ["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Pad", "Slice"]
 
 
@@ -32,9 +34,13 @@ def record_ranges(model: onnx.ModelProto, images: Tensor) -> Ranges:
         for chunk in images[:_MOST_IMAGES].contiguous().split(_IMAGES_AT_ONCE)
     ]
     means = np.nan_to_num(np.mean(extremes, axis=0)).tolist()
-    return {"image": (0.0, 1.0)} | {
-        o.name: (low, high) for o, (low, high) in zip(session.get_outputs(), means, strict=True)
-    }
+    # The quantiser replaces a Clip by its range, so that one must stay within the bounds.
+    clipped = {node.output[0] for node in model.graph.node if node.op_type == "Clip"}
+    ranges = {"image": (0.0, 1.0)}
+    for output, (low, high) in zip(session.get_outputs(), means, strict=True):
+        room = 1.0 if output.name in clipped else _HEADROOM
+        ranges[output.name] = low * room, high * room
+    return ranges
 
 
 class _OneImage(CalibrationDataReader):
