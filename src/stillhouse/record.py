@@ -92,6 +92,8 @@ def _notes(run: Distillation, speedup: float) -> list[str]:
     notes, per_class = [], run.schedule.per_class
     if speedup < (run.settings.speedup or 0):
         notes.append(f"The last timing fell short of --speedup {run.settings.speedup:g}: time it on a quiet machine.")
+    if run.settings.shrink and speedup < 1.2:
+        notes.append("The student has fewer MACs but is little or no faster here: for speed, ask for --speedup.")
     if run.settings.budget and run.step < FEWEST_STEPS:
         notes.append(f"The budget left time for only {run.step} training step(s): a longer one would do better.")
     if size := inner_size(run.start.graph):
@@ -101,7 +103,9 @@ def _notes(run: Distillation, speedup: float) -> list[str]:
     if run.teacher.description.multi_label:
         notes.append("The estimate was calibrated with one class an image. With several labels it is a rough guide.")
     if run.counts and run.settings.balance and (short := [n for n in run.counts.distinct if n < per_class]):
-        notes.append(f"Classes short of {per_class} arbitrary images: {len(short)}. With none: {short.count(0)}.")
+        notes.append(
+            f"Classes with under {per_class} different arbitrary images: {len(short)} ({short.count(0)} with none)."
+        )
     if run.own.unreadable:
         notes.append(f"{run.own.unreadable} unreadable image(s) in --images were skipped.")
     return notes

@@ -13,6 +13,8 @@ TRAINING_COST, SYNTHESIS_COST = 3.5, 3.0
 _BANK_IMAGES, _BANK_BYTES = 20_000, 192 << 20
 # The share of the synthesis done before carving, and of the work that goes to labelling arbitrary images.
 _WARM, _CANDIDATES = 0.25, 0.12
+# With many classes most stay empty, and one image of each of the rest would throw nearly all the candidates away.
+_FEWEST_PER_CLASS = 4
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
         warm_rounds = max(-(-settings.warm_images // synthesis_batch), not settings.arbitrary)
     steps = work * (1 - share) / (batch * TRAINING_COST)
     candidates = _between(4 * batch, work * (_CANDIDATES / 3 if share else _CANDIDATES), 2 * capacity)
-    per_class = settings.per_class or _between(1, candidates / 2 / classes + 1, max(capacity / classes, 1))
+    per_class = settings.per_class or _between(_FEWEST_PER_CLASS, candidates / 2 / classes + 1, capacity / classes)
     # Two rounds are worth their time where they give enough images of each class to see one lost.
     fewest_held_out = 2 if 6 * classes <= 2 * batch else 1
     return Schedule(
