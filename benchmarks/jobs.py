@@ -54,6 +54,7 @@ def _fashion(factory: str, name: str) -> Job:
 JOBS = {
     "reference": REFERENCE,
     "speedup": replace(REFERENCE, distil={"speedup": 2}),
+    "tenth": replace(REFERENCE, passes=50_000, distil={"shrink": 10}),
     "feedback": replace(REFERENCE, distil={"shrink": 2, "method": "feedback"}),
     "balanced": replace(REFERENCE, distil={"shrink": 2, "method": "balanced"}),
     "onnx": replace(REFERENCE, teacher=str(WORK / "resnet56.onnx"), describe=CIFAR, distil={"shrink": 2}),

@@ -51,7 +51,7 @@ def publish() -> None:
         groups[_key(result)[:3]].append(result)
     jobs = [["Job", "Passes", "Seconds", "Teacher", "Carved", "Student", "Fewer MACs", "Faster", "Memory (GB)"]]
     estimates = [["Job", "Passes", "Estimate", "Range", "True agreement"]]
-    others = [["Passes", "Variant", "Top-1"]]
+    others = [["Job", "Passes", "Variant", "Top-1"]]
     for (job, variant, passes), runs in groups.items():
         if variant == "default":
             before = [_mean(runs, "budget", ".0f"), _mean(runs, "teacher_top1"), _mean(runs, "start_top1")]
@@ -59,9 +59,9 @@ def publish() -> None:
             jobs.append([f"`{job}`", f"{passes:,}", *before, _top1(runs), *after])
             low, guess, high = runs[0]["estimate"]
             estimates.append([f"`{job}`", f"{passes:,}", str(guess), f"{low} to {high}", f"{runs[0]['agreement']:.1f}"])
-    for (job, variant, passes), runs in sorted(groups.items(), key=lambda item: (item[0][2], item[0][1] != "default")):
-        if job == "reference" and sum(key[::2] == (job, passes) for key in groups) > 1:
-            others.append([f"{passes:,}", variant, _top1(runs)])
+    for (job, variant, passes), runs in sorted(groups.items(), key=lambda item: (item[0][::2], item[0][1] != "default")):
+        if sum(key[::2] == (job, passes) for key in groups) > 1:
+            others.append([f"`{job}`", f"{passes:,}", variant, _top1(runs)])
     write_table("benchmarks.md", "jobs", jobs)
     quantised = [["Job", "Float top-1", "Int8 top-1", "Smaller", "Faster"]]
     for run in load_results():

@@ -5,11 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import stillhouse
 import teachers
-from conftest import classifier_of
+from conftest import PREPROCESSING, classifier_of
 from stillhouse.methods import resolve_settings
 from stillhouse.synthesis.canvases import GeneratedCanvas, PixelCanvas
-from stillhouse.synthesis.feedback import RotationFeedback, TeacherFeedback
+from stillhouse.synthesis.feedback import DisagreementFeedback, RotationFeedback, TeacherFeedback
 from stillhouse.synthesis.generator import Generator
 from stillhouse.synthesis.rotation import joint_labels, rotate
 from stillhouse.synthesis.statistics import channel_moments
@@ -82,6 +83,22 @@ def test_student_feedback_changes_the_images(teacher, rotation):
         return Synthesizer(teacher, FEEDBACK, 8).optimise(PixelCanvas(torch.rand(8, 3, 16, 16)), CLASSES, feedback)
 
     assert not torch.equal(images(rotation), images(lambda *arguments: 0 * rotation(*arguments)))
+
+
+def test_disagreement_favours_images_that_the_student_gets_wrong(rotation):
+    feedback, images = DisagreementFeedback(rotation.objective), torch.rand(8, 3, 16, 16)
+    own = rotation.objective.eval().student(images).detach()
+    assert feedback(images, CLASSES, -own) < feedback(images, CLASSES, 1.1 * own)
+
+
+@pytest.mark.parametrize(("caught_up", "target"), [(True, {"shrink": 1.1}), (False, {"student": "builtin:wrn-10-1"})])
+def test_disagreement_waits_until_the_student_has_caught_up(caught_up, target, trained, tmp_path):
+    def weights(alpha):
+        out = tmp_path / str(alpha)
+        stillhouse.distill(trained, steps=4, student_steps=1, alpha=alpha, out=out, **target, **PREPROCESSING)
+        return (out / "student.safetensors").read_bytes()
+
+    assert (weights(0.3) != weights(30)) is caught_up
 
 
 def test_the_auxiliary_update_leaves_the_student_alone(rotation):

@@ -25,6 +25,8 @@ from stillhouse.transfer.supply import Supply
 _STEPS_PER_POINT = 10
 # Images made later than this would hardly be trained on.
 _LAST_ROUND = 0.85
+# A student with a larger logit error finds every image hard, so a search for harder ones only costs it steps.
+_CAUGHT_UP = 0.2
 
 
 @dataclass
@@ -36,6 +38,10 @@ class History:
     curve: list[tuple[int, float, float]] = field(default_factory=list)
     round_losses: list[float] = field(default_factory=list)
     converged: bool = False
+
+    @property
+    def latest_error(self) -> float:
+        return self.curve[-1][2] if self.curve else self.starting_error
 
 
 def has_converged(round_losses: list[float], patience: int | None) -> bool:
@@ -83,7 +89,7 @@ class Trainer:
             after_step()
         self._record()
         # An error of 1 is that of a student who says nothing.
-        if history.curve[-1][2] > 4 * max(history.curve[0][2], 1.0):
+        if history.latest_error > 4 * max(history.curve[0][2], 1.0):
             raise self._diverged()
 
     def _augmented(self, images: Tensor) -> Tensor:
@@ -112,7 +118,8 @@ class Trainer:
         self.history.step += 1
 
     def _synthesize(self, synthesizer: Synthesizer) -> None:
-        images, labels = synthesizer.round(self.supply, self.student_feedback)
+        too_early = self.recipe.student_feedback == "disagreement" and self.history.latest_error > _CAUGHT_UP
+        images, labels = synthesizer.round(self.supply, None if too_early else self.student_feedback)
         self.supply.synthesized.add(images, labels)
         if self.rotation and self.recipe.fresh_rounds:
             self.rotation.start_afresh()
