@@ -59,9 +59,9 @@ def publish() -> None:
             jobs.append([f"`{job}`", f"{passes:,}", *before, _top1(runs), *after])
             low, guess, high = runs[0]["estimate"]
             estimates.append([f"`{job}`", f"{passes:,}", str(guess), f"{low} to {high}", f"{runs[0]['agreement']:.1f}"])
-    for (job, variant, passes), runs in sorted(groups.items(), key=lambda item: (item[0][::2], item[0][1] != "default")):
+    for job, variant, passes in sorted(groups, key=lambda key: (key[::2], key[1] != "default")):
         if sum(key[::2] == (job, passes) for key in groups) > 1:
-            others.append([f"`{job}`", f"{passes:,}", variant, _top1(runs)])
+            others.append([f"`{job}`", f"{passes:,}", variant, _top1(groups[job, variant, passes])])
     write_table("benchmarks.md", "jobs", jobs)
     quantised = [["Job", "Float top-1", "Int8 top-1", "Smaller", "Faster"]]
     for run in load_results():

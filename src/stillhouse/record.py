@@ -103,9 +103,8 @@ def _notes(run: Distillation, speedup: float) -> list[str]:
     if run.teacher.description.multi_label:
         notes.append("The estimate was calibrated with one class an image. With several labels it is a rough guide.")
     if run.counts and run.settings.balance and (short := [n for n in run.counts.distinct if n < per_class]):
-        notes.append(
-            f"Classes with under {per_class} different arbitrary images: {len(short)} ({short.count(0)} with none)."
-        )
+        count = f"{len(short)} of {len(run.counts.distinct)} ({short.count(0)} with none)"
+        notes.append(f"Classes with under {per_class} different arbitrary images: {count}.")
     if run.own.unreadable:
         notes.append(f"{run.own.unreadable} unreadable image(s) in --images were skipped.")
     return notes
