@@ -51,7 +51,7 @@ def publish() -> None:
         groups[_key(result)[:3]].append(result)
     jobs = [["Job", "Passes", "Seconds", "Teacher", "Carved", "Student", "Fewer MACs", "Faster", "Memory (GB)"]]
     estimates = [["Job", "Passes", "Estimate", "Range", "True agreement"]]
-    others = [["Job", "Passes", "Variant", "Top-1"]]
+    others = [["Job", "Passes", "Seconds", "Variant", "Top-1"]]
     for (job, variant, passes), runs in groups.items():
         if variant == "default":
             before = [_mean(runs, "budget", ".0f"), _mean(runs, "teacher_top1"), _mean(runs, "start_top1")]
@@ -61,7 +61,8 @@ def publish() -> None:
             estimates.append([f"`{job}`", f"{passes:,}", str(guess), f"{low} to {high}", f"{runs[0]['agreement']:.1f}"])
     for job, variant, passes in sorted(groups, key=lambda key: (key[::2], key[1] != "default")):
         if sum(key[::2] == (job, passes) for key in groups) > 1:
-            others.append([f"`{job}`", f"{passes:,}", variant, _top1(groups[job, variant, passes])])
+            runs = groups[job, variant, passes]
+            others.append([f"`{job}`", f"{passes:,}", _mean(runs, "budget", ".0f"), variant, _top1(runs)])
     write_table("benchmarks.md", "jobs", jobs)
     quantised = [["Job", "Float top-1", "Int8 top-1", "Smaller", "Faster"]]
     for run in load_results():
@@ -86,5 +87,5 @@ def _plot(groups: dict[tuple[str, str, int], list[Result]]) -> None:
             axes.plot(*zip(*points, strict=True), "o-", label="Stillhouse" if variant == "default" else variant)
     axes.axhline(91.73, color="grey", linestyle=":", label="ResNet-20 on the real data")
     axes.set(xscale="log", xlabel="budget (passes)", ylabel="CIFAR-10 top-1 (%)")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="center right")
     figure.savefig(DOCS / "budget.png", dpi=110)
