@@ -8,10 +8,10 @@ import torch.nn.functional as F
 import torch_pruning
 
 from jobs import CIFAR, REFERENCE, reference_module
+from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
+from stillhouse.images.augmentation import shift
 from stillhouse.models.architectures import BasicBlock, CifarResNet
-from stillhouse.training.hardware import choose_hardware, keep_freed_memory
-from stillhouse.transfer.arbitrary import fused
-from stillhouse.transfer.augmentation import shift
+from stillhouse.stand_ins.arbitrary import fused
 
 POOL, BATCH, TAU, RATE, KEPT = 6000, 32, 4, 3e-3, 0.31
 

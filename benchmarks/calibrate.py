@@ -17,22 +17,22 @@ from calibration_fit import PAIRS, fit_and_publish
 from jobs import CIFAR, DATA, JOBS, WORK, Job, prepare
 from stillhouse.assessment.accuracy import agreeing, run_model
 from stillhouse.assessment.signals import ask_both, measure_signals
-from stillhouse.carving.students import Carver, named_student
-from stillhouse.distillation import Distillation
+from stillhouse.cuts.students import Carver, named_student
+from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
 from stillhouse.graph.network import Network
-from stillhouse.methods import resolve_settings
+from stillhouse.images.files import PictureSet, open_pictures
 from stillhouse.models.classifier import Classifier
 from stillhouse.models.loading import load_student, load_teacher
 from stillhouse.models.storage import load_classifier, save_classifier
-from stillhouse.pictures import PictureSet, open_pictures
 from stillhouse.progress import Progress
-from stillhouse.synthesis.held_out import held_out_images
+from stillhouse.run.distillation import Distillation
+from stillhouse.settings.presets import resolve_settings
+from stillhouse.stand_ins.held_out import held_out_images
+from stillhouse.stand_ins.own_images import OwnImages
+from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
-from stillhouse.training.hardware import choose_hardware, keep_freed_memory
 from stillhouse.training.ranks import Ranks
 from stillhouse.training.schedule import fitting_batch
-from stillhouse.training.teacher import Teacher
-from stillhouse.transfer.natural import OwnImages
 
 
 @dataclass(frozen=True)

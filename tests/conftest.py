@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 
 import teachers
 from stillhouse import cli
+from stillhouse.graph.hardware import choose_hardware
 from stillhouse.models.loading import load_teacher
-from stillhouse.runtime import open_session
-from stillhouse.settings import TeacherOptions
-from stillhouse.training.hardware import choose_hardware
-from stillhouse.training.teacher import Teacher
+from stillhouse.runtime.sessions import open_session
+from stillhouse.settings.options import TeacherOptions
+from stillhouse.stand_ins.teacher import Teacher
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")

@@ -10,21 +10,21 @@ from torch import nn
 import stillhouse
 import teachers
 from conftest import PREPROCESSING, classifier_of, onnx_outputs, record_of
-from stillhouse.carving import targets
-from stillhouse.carving.choices import Choices
-from stillhouse.carving.options import dissect, price
-from stillhouse.carving.planning import Planner
-from stillhouse.carving.refit import refit
-from stillhouse.carving.rescaling import rescaled
-from stillhouse.carving.students import Carver
-from stillhouse.carving.surgery import cut
+from stillhouse.cuts import targets
+from stillhouse.cuts.choices import Choices
+from stillhouse.cuts.options import dissect, price
+from stillhouse.cuts.planning import Planner
+from stillhouse.cuts.refit import refit
+from stillhouse.cuts.rescaling import rescaled
+from stillhouse.cuts.students import Carver
+from stillhouse.cuts.surgery import cut
 from stillhouse.graph.cost import count_macs
 from stillhouse.graph.folding import fold
 from stillhouse.graph.network import Network
-from stillhouse.methods import resolve_settings
+from stillhouse.images.bank import to_bytes
 from stillhouse.models.architectures import CifarResNet
 from stillhouse.models.storage import load_classifier
-from stillhouse.transfer.bank import to_bytes
+from stillhouse.settings.presets import resolve_settings
 
 CLASSES = {"num_classes": 5}
 TINY_TRANSFORMER = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 96}

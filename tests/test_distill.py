@@ -15,9 +15,9 @@ import stillhouse
 import teachers
 from conftest import PREPROCESSING, ROOT, TEACHERS, as_bytes, classifier_of, onnx_outputs, record_of
 from stillhouse.graph.cost import count_macs
-from stillhouse.methods import resolve_settings
 from stillhouse.models.architectures import WideResNet
 from stillhouse.models.storage import load_classifier
+from stillhouse.settings.presets import resolve_settings
 
 
 def test_the_default_run_leaves_a_good_smaller_student_and_nothing_else(finished, files, trained, command):

@@ -13,7 +13,7 @@ from PIL import Image
 
 import teachers
 from conftest import NAMES, ROOT, TEACHERS, as_bytes
-from stillhouse.settings import Settings, flag
+from stillhouse.settings.options import Settings, flag
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

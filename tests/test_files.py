@@ -8,8 +8,8 @@ from PIL import Image
 
 import teachers
 from conftest import as_bytes, record_of
-from stillhouse import pictures
-from stillhouse.methods import resolve_settings
+from stillhouse.images import files as pictures
+from stillhouse.settings.presets import resolve_settings
 
 NAMES = ("zebra", "Café", "mole", "ant")  # Not in sort order.
 IMAGES, LABELS = teachers.patterns(24, seed=6)

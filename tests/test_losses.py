@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stillhouse.methods import resolve_settings
+from stillhouse.settings.presets import resolve_settings
 from stillhouse.training import losses
 from stillhouse.training.objective import Objective
 from stillhouse.training.optimizer import orthogonalised

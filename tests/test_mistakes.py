@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import teachers
 from conftest import PREPROCESSING_FLAGS, TEACHERS
-from stillhouse.distillation import Distillation
+from stillhouse.run.distillation import Distillation
 
 
 @pytest.fixture

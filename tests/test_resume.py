@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 
 import teachers
 from conftest import record_of
-from stillhouse import distillation
-from stillhouse.run_folder import RunFolder
+from stillhouse.run import distillation
+from stillhouse.run.folder import RunFolder
 
 
 def interrupt_after(monkeypatch, checkpoints):

@@ -8,15 +8,15 @@ from torch import nn
 import stillhouse
 import teachers
 from conftest import PREPROCESSING, classifier_of
-from stillhouse.methods import resolve_settings
-from stillhouse.synthesis.canvases import GeneratedCanvas, PixelCanvas
-from stillhouse.synthesis.feedback import DisagreementFeedback, RotationFeedback, TeacherFeedback
-from stillhouse.synthesis.generator import Generator
-from stillhouse.synthesis.rotation import joint_labels, rotate
-from stillhouse.synthesis.statistics import channel_moments
-from stillhouse.synthesis.synthesizer import Synthesizer
+from stillhouse.settings.presets import resolve_settings
+from stillhouse.stand_ins.canvases import GeneratedCanvas, PixelCanvas
+from stillhouse.stand_ins.generator import Generator
+from stillhouse.stand_ins.statistics import channel_moments
+from stillhouse.stand_ins.synthesizer import Synthesizer
+from stillhouse.training.feedback import DisagreementFeedback, RotationFeedback, TeacherFeedback
 from stillhouse.training.loop import has_converged
 from stillhouse.training.objective import Objective
+from stillhouse.training.rotation import joint_labels, rotate
 
 FEEDBACK = resolve_settings({"method": "feedback"})
 CLASSES = torch.arange(8) % 4

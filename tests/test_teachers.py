@@ -18,7 +18,7 @@ import teachers
 from conftest import PREPROCESSING, PREPROCESSING_FLAGS, ROOT, TEACHERS, classifier_of, onnx_outputs
 from stillhouse.graph.network import Network
 from stillhouse.models.loading import load_teacher
-from stillhouse.settings import TeacherOptions
+from stillhouse.settings.options import TeacherOptions
 
 SHARED = ROOT.parent / "shared/data"
 IMAGES = teachers.patterns(6, seed=3)[0]

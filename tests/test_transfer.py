@@ -3,13 +3,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import teachers
-from stillhouse.methods import resolve_settings
+from stillhouse.images.bank import Bank, to_bytes
+from stillhouse.settings.presets import resolve_settings
+from stillhouse.stand_ins.arbitrary import arbitrary_set, fused
+from stillhouse.stand_ins.balancing import ClassSets
+from stillhouse.stand_ins.relevance import own_share
+from stillhouse.stand_ins.sampler import Supply
 from stillhouse.training.schedule import plan_schedule
-from stillhouse.transfer.arbitrary import arbitrary_set, fused
-from stillhouse.transfer.balancing import ClassSets
-from stillhouse.transfer.bank import Bank, to_bytes
-from stillhouse.transfer.relevance import own_share
-from stillhouse.transfer.supply import Supply
 
 CPU = torch.device("cpu")
 

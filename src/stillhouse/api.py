@@ -17,16 +17,16 @@ from stillhouse.assessment.layers import Cuttable, cuttable
 from stillhouse.errors import InputError
 from stillhouse.graph.cost import count_macs, count_parameters
 from stillhouse.graph.network import Network
-from stillhouse.job import run_job
-from stillhouse.methods import resolve_settings
+from stillhouse.images.files import PictureSet, find_pictures
 from stillhouse.models.classifier import Description
 from stillhouse.models.loading import ModelSpec, divide_options, load_scorer, load_teacher
 from stillhouse.models.storage import load_classifier
-from stillhouse.pictures import PictureSet, find_pictures
-from stillhouse.run_folder import ONNX_FILE, REPORT_FILE
-from stillhouse.settings import Settings, TeacherOptions, validated
-from stillhouse.shipping.variants import Exported, export_run
-from stillhouse.synthesis.statistics import remembered_inputs
+from stillhouse.run.exports import Exported, export_run
+from stillhouse.run.folder import ONNX_FILE, REPORT_FILE
+from stillhouse.run.job import run_job
+from stillhouse.settings.options import Settings, TeacherOptions, validated
+from stillhouse.settings.presets import resolve_settings
+from stillhouse.stand_ins.statistics import remembered_inputs
 
 AnyPath = str | PathLike[str]
 

@@ -11,8 +11,8 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from stillhouse.errors import DivergedError, InputError
-from stillhouse.methods import resolve_settings
-from stillhouse.settings import Settings, TeacherOptions, explained
+from stillhouse.settings.options import Settings, TeacherOptions, explained
+from stillhouse.settings.presets import resolve_settings
 
 app = App(
     name="stillhouse",

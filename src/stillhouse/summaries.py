@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stillhouse.api import Inspection, Prediction, Run
 from stillhouse.assessment.accuracy import Scores
-from stillhouse.shipping.variants import Exported
+from stillhouse.run.exports import Exported
 
 _MOST_NAMES = 10
 

@@ -9,8 +9,8 @@ import torch
 from scipy.stats import binomtest
 from torch import Tensor
 
+from stillhouse.images.files import PictureSet
 from stillhouse.models.classifier import Description, class_logits
-from stillhouse.pictures import PictureSet
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from stillhouse.errors import InputError
+from stillhouse.images.files import PictureSet, is_hidden, open_pictures, read_array
 from stillhouse.models.classifier import Description
-from stillhouse.pictures import PictureSet, is_hidden, open_pictures, read_array
-from stillhouse.text import read_text
+from stillhouse.settings.text import read_text
 
 _LABEL_HEADINGS = {"label", "labels", "class", "class name", "category", "target"}
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from stillhouse.carving.choices import Choices
-from stillhouse.carving.options import dissect
-from stillhouse.carving.students import Start
-from stillhouse.carving.targets import MACS, most_shrink
+from stillhouse.cuts.choices import Choices
+from stillhouse.cuts.options import dissect
+from stillhouse.cuts.students import Start
+from stillhouse.cuts.targets import MACS, most_shrink
 from stillhouse.graph.cost import count_macs, node_macs
 from stillhouse.graph.folding import fold
 from stillhouse.graph.structure import Graph

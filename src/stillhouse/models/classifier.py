@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.graph.structure import Graph
-from stillhouse.models.conventions import Convention, Framing
+from stillhouse.images.framing import Framing
+from stillhouse.models.conventions import Convention
 
 DESCRIPTION_KEY = "stillhouse"  # In the metadata of our ONNX files.
 

@@ -12,12 +12,13 @@ from stillhouse.errors import InputError, first_line
 from stillhouse.graph.network import value_shapes
 from stillhouse.graph.structure import Graph, Node, Ref
 from stillhouse.graph.tracing import probe_images, trace
+from stillhouse.images.framing import Framing
 from stillhouse.limits import MAX_CLASSES, check_input_shape
 from stillhouse.models.classifier import Classifier, Description, Emits, Native, Outputs
-from stillhouse.models.conventions import Convention, Framing
+from stillhouse.models.conventions import Convention
+from stillhouse.models.label_files import read_labels
 from stillhouse.models.source import Source
-from stillhouse.settings import TeacherOptions
-from stillhouse.text import read_text
+from stillhouse.settings.options import TeacherOptions
 
 _TINY = 1e-30
 _SQUASHES = {"softmax.int", "log_softmax.int", "sigmoid", "log_sigmoid"}
@@ -193,7 +194,7 @@ def _with_names_and_framing(description: Description, options: TeacherOptions) -
         description = replace(description, framing=replace(description.framing, resize=options.resize))
     if options.labels is None:
         return description
-    names = _read_labels(options.labels) if isinstance(options.labels, Path) else options.labels
+    names = read_labels(options.labels) if isinstance(options.labels, Path) else options.labels
     if description.logits == len(names) == 1:
         names = (f"not {names[0]}", names[0])
     if len(names) != description.class_count:
@@ -201,5 +202,12 @@ def _with_names_and_framing(description: Description, options: TeacherOptions) -
     return replace(description, classes=names)
 
 
-def _read_labels(path: Path) -> tuple[str, ...]:
-    return tuple(line.strip() for line in read_text(path).splitlines() if line.strip())
+def traced(understood: Understood, module: nn.Module) -> Classifier:
+    description = understood.description
+    graph = trace(understood.scores_of(module), module, description.input_shape)
+    if not graph.layers():
+        raise InputError("the model is no classifier that can be distilled: it has no convolution or linear layer")
+    # Converted and frozen models keep their weights as buffers or constants.
+    layers = (node for node in graph.nodes if node.op in ("conv2d", "linear", "layer_norm"))
+    weights = {name for node in layers for name in node.inputs} & graph.tensors.keys()
+    return understood.with_logits(replace(graph, learned=graph.learned | weights))

@@ -4,7 +4,6 @@ import copy
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +13,14 @@ from torch import Tensor, nn
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.network import Network, value_shapes
 from stillhouse.graph.structure import Graph
-from stillhouse.graph.tracing import probe_images, trace
+from stillhouse.models import onnx_teacher
 from stillhouse.models.classifier import Classifier, Description
-from stillhouse.models.describing import Understood, redescribe, understand
+from stillhouse.models.describing import redescribe, traced, understand
 from stillhouse.models.source import Source
 from stillhouse.models.sources import python
 from stillhouse.models.storage import load_classifier
 from stillhouse.models.weights import check_finite, load_into, read_weights
-from stillhouse.settings import TeacherOptions
+from stillhouse.settings.options import TeacherOptions
 
 ModelSpec = str | Path | nn.Module
 
@@ -41,18 +40,17 @@ def load_teacher(spec: ModelSpec, options: TeacherOptions) -> Classifier:
             stored = load_classifier(Path(spec))
             return Classifier(stored.graph, redescribe(stored.description, options))
         elif _is_onnx(spec):
-            return _onnx_teacher(Path(spec), options)
+            return onnx_teacher.load(Path(spec), options)
         else:
             source = _find(str(spec), options)
         check_finite(source.module.float().eval().state_dict())
-        return _traced(understand(source, options), source.module)
+        return traced(understand(source, options), source.module)
 
 
 def load_scorer(spec: ModelSpec, options: TeacherOptions) -> tuple[Callable[[Tensor], Tensor], Description]:
     """Images in [0, 1] to logits. An ONNX file runs as it is, so that it is the file that gets scored."""
     if _is_onnx(spec):
-        understood = _understand_onnx(Path(str(spec)), options)
-        return understood.logits_of(understood.module), understood.description
+        return onnx_teacher.scorer(Path(str(spec)), options)
     classifier = load_teacher(spec, options)
     return Network(classifier.graph), classifier.description
 
@@ -66,9 +64,7 @@ def _need_for_preprocessing(spec: ModelSpec) -> int:
     if isinstance(spec, nn.Module):
         return 2
     if _is_onnx(spec) and Path(spec).is_file():
-        from stillhouse.models.sources.onnx_files import Runtime
-
-        return 0 if Runtime(Path(spec)).stored_description() else 2
+        return 0 if onnx_teacher.describes_itself(Path(spec)) else 2
     return 0 if Path(spec).is_dir() else 1 if str(spec).partition(":")[0] in _LIBRARIES else 2
 
 
@@ -101,10 +97,10 @@ def load_student(spec: ModelSpec, teacher: Description) -> Graph:
             outputs=teacher.outputs,
         )
         if _is_onnx(spec):
-            graph = _onnx_teacher(Path(str(spec)), options, stated_wins=True).graph
+            graph = onnx_teacher.load(Path(str(spec)), options, stated_wins=True).graph
         else:
             module = _untrained(spec, teacher.logits, teacher.input_shape[0]).float().eval()
-            graph = _traced(understand(Source(module), options), module).graph
+            graph = traced(understand(Source(module), options), module).graph
     logits = value_shapes(graph)[graph.output][1]
     if (graph.input_shape, logits) != (teacher.input_shape, teacher.logits):
         raise InputError(
@@ -160,43 +156,3 @@ def _untrained(spec: ModelSpec, classes: int, channels: int) -> nn.Module:
     if not name:
         raise InputError(f"{spec} is not a student. A student is {_FORMS}")
     return python.factory_module(str(spec))
-
-
-def _traced(understood: Understood, module: nn.Module) -> Classifier:
-    description = understood.description
-    graph = trace(understood.scores_of(module), module, description.input_shape)
-    if not graph.layers():
-        raise InputError("the model is no classifier that can be distilled: it has no convolution or linear layer")
-    # Converted and frozen models keep their weights as buffers or constants.
-    layers = (node for node in graph.nodes if node.op in ("conv2d", "linear", "layer_norm"))
-    weights = {name for node in layers for name in node.inputs} & graph.tensors.keys()
-    return understood.with_logits(replace(graph, learned=graph.learned | weights))
-
-
-def _understand_onnx(path: Path, options: TeacherOptions, stated_wins: bool = False) -> Understood:
-    from stillhouse.models.sources.onnx_files import Runtime
-
-    if not path.is_file():
-        raise InputError(f"the file {path} does not exist")
-    if options.weights:
-        raise InputError("an ONNX file holds its own weights: leave out --weights")
-    runtime = Runtime(path)
-    if stored := runtime.stored_description():
-        return Understood(runtime, stored if stated_wins else redescribe(stored, options))
-    return understand(runtime.source(options.layout), options)
-
-
-def _onnx_teacher(path: Path, options: TeacherOptions, stated_wins: bool = False) -> Classifier:
-    from stillhouse.models.sources.onnx_files import convert
-
-    understood = _understand_onnx(path, options, stated_wins)
-    runtime: Any = understood.module
-    module = convert(path, runtime).eval()
-    check_finite(module.state_dict())
-    images = (probe_images(4, understood.description.input_shape) * 255).round() / 255
-    classifier = _traced(understood, module)
-    with torch.no_grad():
-        expected, converted = understood.scores_of(runtime)(images), understood.scores_of(module)(images)
-    if (expected - converted).abs().max() > 0.02 * expected.abs().max():
-        raise InputError(f"{path} gives other answers once converted to PyTorch, so it cannot be a teacher")
-    return classifier

@@ -5,8 +5,8 @@ from typing import Literal
 
 from torch import nn
 
+from stillhouse.images.framing import Framing
 from stillhouse.models.classifier import Outputs
-from stillhouse.models.conventions import Framing
 
 
 @dataclass

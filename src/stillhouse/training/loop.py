@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from stillhouse.errors import DivergedError
-from stillhouse.settings import Recipe
-from stillhouse.synthesis.feedback import DisagreementFeedback, RotationFeedback, held_still
-from stillhouse.synthesis.synthesizer import StudentFeedback, Synthesizer
+from stillhouse.images.augmentation import mix, shift
+from stillhouse.settings.options import Recipe
+from stillhouse.stand_ins.sampler import Supply
+from stillhouse.stand_ins.synthesizer import StudentFeedback, Synthesizer
+from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
+from stillhouse.training.feedback import DisagreementFeedback, RotationFeedback, held_still
 from stillhouse.training.losses import logit_error
 from stillhouse.training.objective import Objective
 from stillhouse.training.optimizer import build_optimizer, learning_rate
 from stillhouse.training.ranks import Ranks
 from stillhouse.training.schedule import Schedule
-from stillhouse.training.teacher import Teacher
-from stillhouse.transfer.augmentation import mix, shift
-from stillhouse.transfer.supply import Supply
 
 _STEPS_PER_POINT = 10
 # Images made later than this would hardly be trained on.

@@ -8,10 +8,10 @@ from stillhouse.graph.landmarks import pooled_features
 from stillhouse.graph.network import Network
 from stillhouse.graph.structure import Graph
 from stillhouse.models.classifier import top_class
-from stillhouse.settings import Recipe
+from stillhouse.settings.options import Recipe
+from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training import losses
 from stillhouse.training.features import FeatureMapping, feature_pairs, pooled
-from stillhouse.training.teacher import Teacher
 
 _EARLY_STAGES = 0.6
 _SMALL_SIDE = 32

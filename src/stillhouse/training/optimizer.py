@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.settings import Recipe
+from stillhouse.settings.options import Recipe
 
 _MOMENTUM, _VARIANCE_MOMENTUM = 0.9, 0.99
 _WARM_UP = 0.05

@@ -5,8 +5,8 @@ from math import log2, prod
 
 import torch
 
-from stillhouse.settings import Settings
-from stillhouse.training.teacher import Teacher
+from stillhouse.settings.options import Settings
+from stillhouse.stand_ins.teacher import Teacher
 
 # In forward passes of the teacher, for each image.
 TRAINING_COST, SYNTHESIS_COST = 3.5, 3.0

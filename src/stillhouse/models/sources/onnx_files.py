@@ -16,7 +16,7 @@ from stillhouse.errors import InputError, first_line
 from stillhouse.models.classifier import DESCRIPTION_KEY, Description, Native
 from stillhouse.models.conventions import Convention
 from stillhouse.models.source import Source
-from stillhouse.runtime import open_session
+from stillhouse.runtime.sessions import open_session
 
 _INPUT_DTYPES: dict[str, Any] = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(uint8)": "uint8"}
 

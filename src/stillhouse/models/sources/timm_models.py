@@ -9,7 +9,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import nn
 
 from stillhouse.errors import InputError
-from stillhouse.models.conventions import Framing
+from stillhouse.images.framing import Framing
 from stillhouse.models.source import Source
 from stillhouse.models.weights import build_to_fit
 

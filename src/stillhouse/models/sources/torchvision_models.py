@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from torchvision import models
 
-from stillhouse.models.conventions import Framing
+from stillhouse.images.framing import Framing
 from stillhouse.models.source import Source
 from stillhouse.models.weights import build_to_fit
 

@@ -9,7 +9,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from stillhouse.errors import InputError, first_line
-from stillhouse.models.conventions import Convention, Framing
+from stillhouse.images.framing import Framing
+from stillhouse.models.conventions import Convention
 from stillhouse.models.source import Source
 from stillhouse.models.weights import read_weights, without_prefixes
 

@@ -1,0 +1,100 @@
+"""Splits a layer into a narrow one that looks down the image, and one that looks across it.
+
+Each column of a kernel adds its own part to the output. A few directions carry most of those parts, and the narrow
+layer computes only these. A linear or pointwise layer has one column, and so this is its plain low-rank form.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+
+import torch
+from torch import Tensor
+
+from stillhouse.cuts.sensitivity import Moments
+from stillhouse.graph.folding import with_bias
+from stillhouse.graph.network import evaluate_node
+from stillhouse.graph.structure import Node, Ref
+
+# The correlation of features one column apart.
+_NEIGHBOURS = 0.5
+# Real images wake directions that made-up ones do not: each that the weights allow gets this share of the spread.
+_UNSEEN = 0.1
+_PLAIN = {"stride": 1, "padding": 0, "dilation": 1}
+
+
+def column_count(weight_shape: Sequence[int]) -> int:
+    return weight_shape[3] if len(weight_shape) == 4 else 1
+
+
+def full_rank(weight_shape: Sequence[int]) -> int:
+    """Ranks from here up save nothing."""
+    outputs, columns = weight_shape[0], column_count(weight_shape)
+    inputs = prod(weight_shape[1:]) // columns
+    return outputs if columns == 1 else inputs * outputs * columns // (inputs + outputs * columns) + 1
+
+
+def _along(layer: Node, axis: int, columns: int) -> Node:
+    """The layer with its stride, padding and dilation on one axis only: 0 is down, and 1 across."""
+    if layer.op != "conv2d":
+        return layer
+    # With one column, the narrow layer can take the whole stride.
+    own = [axis] if columns > 1 else [0, 1] if axis == 0 else []
+    return layer.with_args(
+        **{name: [(layer.args[name] * 2)[i] if i in own else plain for i in (0, 1)] for name, plain in _PLAIN.items()}
+    )
+
+
+def _by_column(weight: Tensor) -> Tensor:
+    """The weights of a layer with an output for each column of each filter."""
+    return weight if column_count(weight.shape) == 1 else weight.permute(3, 0, 1, 2).flatten(0, 1)[..., None]
+
+
+def column_parts(layer: Node, values: Mapping[str, Tensor]) -> Tensor:
+    """What each column of each filter adds to the output. `values` holds the layer's input and weight."""
+    weight = values[layer["weight"]]
+    first = _along(layer, 0, column_count(weight.shape)).with_args(bias=None)
+    return evaluate_node(first, dict(values), 0, weight=_by_column(weight))
+
+
+def _roots(gradients: Tensor, columns: int) -> tuple[Tensor, Tensor]:
+    """G^½ and G^-½ over the parts. No direction counts as free: the images that measured G were not real ones."""
+    values, vectors = torch.linalg.eigh(gradients)
+    places = torch.arange(columns, device=gradients.device)
+    column_values, column_vectors = torch.linalg.eigh(_NEIGHBOURS ** (places - places[:, None]).abs())
+    roots = torch.kron(column_values, values.clamp_min(0) + 0.1 * values.mean() + 1e-20).sqrt()
+    vectors = torch.kron(column_vectors.contiguous(), vectors.contiguous())
+    return (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T
+
+
+def _covariance(parts: Moments, weight: Tensor) -> Tensor:
+    filters = _by_column(weight).flatten(1)
+    possible = filters @ filters.T
+    return parts.covariance + _UNSEEN * parts.covariance.trace() / possible.trace().clamp_min(1e-20) * possible
+
+
+def spectrum(parts: Moments, weight: Tensor) -> Tensor:
+    """The error of leaving out each direction, largest first."""
+    root, _ = _roots(parts.gradients, len(parts.mean) // len(parts.gradients))
+    return torch.linalg.eigvalsh(root @ _covariance(parts, weight) @ root).flip(0).clamp_min(0)
+
+
+def factored(layer: Node, rank: int, parts: Moments, tensors: dict[str, Tensor]) -> tuple[Node, Node]:
+    """The two layers. Their weights go into `tensors`; the second keeps the layer's names."""
+    layer = with_bias(layer, tensors)
+    weight = tensors[layer["weight"]]
+    columns = column_count(weight.shape)
+    root, inverse_root = _roots(parts.gradients, columns)
+    directions = torch.linalg.eigh(root @ _covariance(parts, weight) @ root).eigenvectors[:, -rank:]
+    widen, narrow = inverse_root @ directions, directions.T @ root
+    lengths = widen.norm(dim=0)
+    widen, narrow = widen / lengths, narrow * lengths[:, None]
+
+    narrow_name, filters = f"{layer['weight']}#narrow", _by_column(weight)
+    tensors[narrow_name] = (narrow @ filters.flatten(1)).view(-1, *filters.shape[1:])
+    across = widen.view(columns, len(weight), -1).permute(1, 2, 0)
+    tensors[layer["weight"]] = (across[:, :, None] if weight.ndim == 4 else across[..., 0]).contiguous()
+    lost = parts.mean - widen @ narrow @ parts.mean
+    tensors[layer["bias"]] = tensors[layer["bias"]] + lost.view(columns, -1).sum(0)
+    first = _along(layer, 0, columns).with_args(weight=Ref(narrow_name), bias=None)
+    name = f"{layer.name}#narrow"
+    return Node(name, first.op, first.args), _along(layer, 1, columns).with_args(input=Ref(name))

@@ -1,0 +1,1 @@
+"""Images, whatever the model: reading, framing, drawing, keeping and augmenting them."""

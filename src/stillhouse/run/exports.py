@@ -1,0 +1,119 @@
+"""Other ONNX files from a finished run: int8, another opset, a fixed batch, or the teacher's conventions."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import torch
+from onnx.external_data_helper import _get_all_tensors, uses_external_data
+from pydantic import TypeAdapter
+from torch import Tensor
+
+from stillhouse.errors import InputError, first_line
+from stillhouse.limits import MAX_EXPORT_BATCH
+from stillhouse.models.classifier import Description
+from stillhouse.models.storage import file_inside, load_classifier
+from stillhouse.run.folder import ONNX_FILE, write_atomically
+from stillhouse.runtime.int8 import RANGES_FILE, Ranges, quantised
+from stillhouse.runtime.latency import latencies, runner
+from stillhouse.runtime.onnx_file import DEFAULT_OPSET, function_to_onnx, student_to_onnx
+
+
+@dataclass(frozen=True)
+class Exported:
+    """The new file beside `student.onnx`. Latencies are for one image, measured together."""
+
+    path: Path
+    bytes: int
+    float_bytes: int
+    milliseconds: float
+    float_milliseconds: float
+
+
+def export_run(
+    run: Path, int8: bool, opset: int | None, batch: int | None, like_teacher: bool, out: Path | None
+) -> Exported:
+    student = load_classifier(run)
+    tags = ["int8"] * int8 + [f"opset{opset}"] * (opset is not None) + [f"batch{batch}"] * (batch is not None)
+    tags += ["like-teacher"] * like_teacher
+    if not tags and out is None:
+        raise InputError(f"{run / ONNX_FILE} is already there: ask for --int8, --opset, --batch or --like-teacher")
+    if out is not None and out.exists():
+        raise InputError(f"{out} already exists: choose another --out")
+    if batch is not None and not 1 <= batch <= MAX_EXPORT_BATCH:
+        raise InputError(f"--batch goes from 1 to {MAX_EXPORT_BATCH}")
+    if opset is not None and not 13 <= opset <= onnx.defs.onnx_opset_version():
+        raise InputError(f"--opset goes from 13 to {onnx.defs.onnx_opset_version()}")
+    opset, stored = opset or DEFAULT_OPSET, _stored_file(run)
+    if int8:
+        model = quantised(_with_opset(stored, opset), _stored_ranges(run), student.graph.input_shape)
+    else:
+        model = student_to_onnx(student, opset)
+    if like_teacher:
+        model = _like_teacher(model, student.description, opset)
+    try:
+        plain, new = latencies([runner(stored), runner(model)])
+    except Exception as error:
+        raise InputError(f"ONNX Runtime cannot run this student with opset {opset}: {first_line(error)}") from error
+    if batch:
+        del model.graph.value_info[:]
+        for value in (*model.graph.input, *model.graph.output):
+            value.type.tensor_type.shape.dim[0].dim_value = batch
+    path, content = out or run / f"student.{'.'.join(tags)}.onnx", model.SerializeToString()
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    return Exported(path, len(content), stored.ByteSize(), 1000 * new, 1000 * plain)
+
+
+def _stored_file(run: Path) -> onnx.ModelProto:
+    content = file_inside(run, ONNX_FILE).read_bytes()
+    try:
+        model = onnx.load_from_string(content)
+    except Exception as error:
+        raise InputError(f"{run / ONNX_FILE} is damaged: {first_line(error)}") from error
+    if model.graph.sparse_initializer or any(map(uses_external_data, _get_all_tensors(model))):
+        raise InputError(f"{run / ONNX_FILE} refers to other files, which a Stillhouse student never does")
+    return model
+
+
+def _stored_ranges(run: Path) -> Ranges:
+    content = file_inside(run, RANGES_FILE).read_bytes()
+    try:
+        return TypeAdapter(Ranges).validate_json(content)
+    except ValueError as error:
+        raise InputError(f"{run / RANGES_FILE} is damaged: {first_line(error)}") from error
+
+
+def _with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
+    try:
+        return model if opset == DEFAULT_OPSET else onnx.version_converter.convert_version(model, opset)
+    except Exception as error:
+        raise InputError(f"this student cannot be written in int8 with opset {opset}: try {DEFAULT_OPSET}") from error
+
+
+def _like_teacher(core: onnx.ModelProto, description: Description, opset: int) -> onnx.ModelProto:
+    native = description.native
+
+    def answer(logits: Tensor) -> Tensor:
+        if native.emits == "log-probabilities":
+            logits = logits.log_softmax(1)
+        elif native.emits == "probabilities":
+            logits = logits.sigmoid() if description.outputs == "sigmoid" else logits.softmax(1)
+        return logits.half() if native.input_dtype == "float16" else logits.clone()
+
+    example = native.convention.apply(torch.zeros(2, *description.input_shape)).to(getattr(torch, native.input_dtype))
+    before = function_to_onnx(lambda x: native.convention.undo(x.float()), example.contiguous(), ("in", "out"), opset)
+    after = function_to_onnx(answer, torch.zeros(2, description.logits), ("in", "out"), opset)
+    for part in (before, after):
+        part.ir_version = core.ir_version
+    model = onnx.compose.merge_models(before, core, [("out", "image")], prefix1="before/", prefix2="student/")
+    model = onnx.compose.merge_models(model, onnx.compose.add_prefix(after, "after/"), [("student/logits", "after/in")])
+    names = {"before/in": native.input_name, "after/out": native.output_name}
+    for node in model.graph.node:
+        node.input[:], node.output[:] = ([names.get(name, name) for name in side] for side in (node.input, node.output))
+    model.graph.input[0].name, model.graph.output[0].name = native.input_name, native.output_name
+    # Our own description would promise images in [0, 1].
+    del model.metadata_props[:]
+    return model

@@ -1,0 +1,1 @@
+"""Where the student will run: ONNX files, int8 and timing."""

@@ -1,0 +1,66 @@
+"""The three methods, as presets of one loop."""
+
+from pathlib import Path
+from typing import Any
+
+from stillhouse.errors import InputError
+from stillhouse.settings.options import Settings, flag, read_config, validated
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "auto": {},
+    "feedback": {
+        "arbitrary": False,
+        "synthesis": "generator",
+        "synthesis_steps": 10,
+        "synthesis_learning_rate": 5e-3,
+        "synthesis_share": 0.55,
+        "statistics": "absolute",
+        "student_feedback": "rotation",
+        "alpha": 10.0,
+        "patience": 50,
+        "tau": 20.0,
+        "label_weight": 1.0,
+        "features": "last",
+        "beta": 30.0,
+        "mixing": 0.0,
+    },
+    "balanced": {
+        "synthesis": "none",
+        "student_feedback": "none",
+        "distil_loss": "mse",
+        "focal_weight": 1.0,
+        "learning_rate": 0.0015,
+        "beta": 0.0,
+        "mixing": 0.0,
+    },
+}
+_TARGETS = ("speedup", "shrink", "student")
+_LENGTHS = ("budget", "steps")
+
+
+def differences_from_preset(settings: Settings) -> dict[str, Any]:
+    """What a user would have to give to get these settings."""
+    preset = Settings(**PRESETS[settings.method])
+    return {name: value for name, value in settings if value != getattr(preset, name) and name != "resume"}
+
+
+def resolve_settings(given: dict[str, Any], config: Path | None = None) -> Settings:
+    """What is given wins over the config file, which wins over the method's preset."""
+    given = {name: value for name, value in given.items() if value is not None}
+    stored = read_config(config) if config else {}
+    for rivals in (_TARGETS, _LENGTHS):
+        if given.keys() & set(rivals):
+            stored = {name: value for name, value in stored.items() if name not in rivals}
+        if len(chosen := [flag(name) for name in rivals if name in stored | given]) > 1:
+            raise InputError(f"{' and '.join(chosen)} exclude each other: give one")
+    values = stored | given
+    if not values.keys() & {*_TARGETS, "plan"}:
+        values["speedup"] = 2.0
+    if not values.keys() & set(_LENGTHS):
+        values["budget"] = "10m"
+    settings = validated(Settings, PRESETS[validated(Settings, values).method] | values)
+    if not settings.arbitrary and settings.synthesis != "generator":
+        raise InputError("without arbitrary images, only --synthesis generator has anything to start from")
+    if settings.images and not settings.arbitrary:
+        raise InputError("--images would go unused: this method trains on synthesized images only")
+    return settings

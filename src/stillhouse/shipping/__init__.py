@@ -1,1 +1,0 @@
-"""ONNX files for deployment."""

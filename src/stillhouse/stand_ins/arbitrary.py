@@ -1,0 +1,51 @@
+"""The arbitrary set: fuse noise, shapes and natural images, project them onto the classes, and draw K of each."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from stillhouse.images.bank import to_bytes
+from stillhouse.images.procedural import noise, shapes
+from stillhouse.models.classifier import top_class
+from stillhouse.stand_ins.balancing import ClassCounts, ClassSets
+from stillhouse.stand_ins.own_images import photo_crops
+from stillhouse.stand_ins.teacher import Teacher
+from stillhouse.training.schedule import Schedule
+
+_GREY = torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)
+_TOPPING_UP = 0.25
+_NOISE, _PHOTOS = 1 / 16, 0.4
+
+
+def fused(count: int, shape: tuple[int, int, int]) -> Tensor:
+    """Bytes: a little noise, then crops of the built-in photographs, then shapes."""
+    channels, height, width = shape
+    noisy, natural = max(round(count * _NOISE), 1), max(round(count * _PHOTOS), 1)
+    drawn = max(count - noisy - natural, 1)
+    images = torch.cat([noise(noisy, height, width), photo_crops(natural, height, width), shapes(drawn, height, width)])
+    return to_bytes(images if channels == 3 else (images * _GREY).sum(1, keepdim=True))[-count:]
+
+
+def arbitrary_set(
+    teacher: Teacher, schedule: Schedule, own: Tensor, balance: bool, hurry: Callable[[], bool]
+) -> tuple[Tensor, Tensor, ClassCounts]:
+    """Images, their pseudo-labels and the counts. `own` are more natural images; `hurry` says that time is short."""
+    classes, chunk = teacher.description.class_count, 4 * schedule.batch
+    sets = ClassSets(classes, schedule.per_class if balance else schedule.candidates + len(own))
+
+    def project(images: Tensor) -> None:
+        sets.offer(images, top_class(teacher.logits(images, schedule.batch)).cpu())
+
+    if len(own):
+        project(own)
+    for made in range(0, schedule.candidates, chunk):
+        if made and hurry():
+            break
+        if made < schedule.candidates * (1 - _TOPPING_UP) or not balance:
+            project(fused(chunk, teacher.description.input_shape))
+        elif (copies := sets.variations(chunk)) is not None:
+            project(copies)
+    images, labels = sets.draw(repeat=balance)
+    balanced = labels.bincount(minlength=classes).tolist()
+    return images, labels, ClassCounts(sets.offered, list(map(len, sets.members)), balanced)

@@ -1,0 +1,45 @@
+"""The teacher as a run uses it: frozen, with its batch norms folded away, on the device."""
+
+import time
+from collections.abc import Collection
+from math import prod
+
+import torch
+from torch import Tensor
+
+from stillhouse.graph.folding import fold
+from stillhouse.graph.hardware import Hardware
+from stillhouse.graph.network import value_shapes
+from stillhouse.models.classifier import Classifier
+from stillhouse.stand_ins.statistics import remembered_outputs
+
+
+class Teacher:
+    def __init__(self, classifier: Classifier, hardware: Hardware) -> None:
+        self.original, self.description, self.hardware = classifier.graph, classifier.description, hardware
+        self.graph = fold(classifier.graph)
+        self.network = hardware.frozen(self.graph)
+        shapes = value_shapes(self.graph)
+        self.values_per_image = sum(prod(shapes[node.name]) for node in self.graph.nodes)
+        self.remembered = [
+            each.to(hardware.device) for each in remembered_outputs(self.original) if each.result in shapes
+        ]
+
+    @torch.no_grad()
+    def answer(self, images: Tensor, taps: Collection[str] = ()) -> tuple[Tensor, dict[str, Tensor]]:
+        with self.hardware.autocast():
+            logits, features = self.network.tapped(self.hardware.floats(images), taps)
+        return logits.float(), features
+
+    def logits(self, images: Tensor, batch: int) -> Tensor:
+        return torch.cat([self.answer(chunk)[0] for chunk in images.split(batch)])
+
+    def seconds_per_image(self, batch: int) -> float:
+        images = torch.full((batch, *self.description.input_shape), 0.5)
+        times: list[float] = []
+        while len(times) < 2 or (len(times) < 6 and sum(times) < 1):
+            start = time.monotonic()
+            self.answer(images)
+            self.hardware.wait()
+            times.append(time.monotonic() - start)
+        return min(times) / batch

@@ -1,1 +1,0 @@
-"""Making images under feedback from the teacher and the student."""
