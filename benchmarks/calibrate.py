@@ -32,7 +32,7 @@ from stillhouse.stand_ins.own_images import OwnImages
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
 from stillhouse.training.ranks import Ranks
-from stillhouse.training.schedule import fitting_batch
+from stillhouse.run.schedule import fitting_batch
 
 
 @dataclass(frozen=True)

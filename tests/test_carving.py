@@ -15,7 +15,7 @@ from stillhouse.cuts.choices import Choices
 from stillhouse.cuts.options import dissect, price
 from stillhouse.cuts.planning import Planner
 from stillhouse.cuts.refit import refit
-from stillhouse.cuts.rescaling import rescaled
+from stillhouse.cuts.rescale import rescaled
 from stillhouse.cuts.students import Carver
 from stillhouse.cuts.surgery import cut
 from stillhouse.graph.cost import count_macs

@@ -1,3 +1,4 @@
+from stillhouse.models.logits import relative_error
 import math
 
 import pytest
@@ -32,7 +33,7 @@ def test_soft_cross_entropy_has_the_worked_value():
 
 
 def test_relative_error_has_the_worked_value():
-    assert float(losses.relative_error(torch.tensor([3.0, 3.0]), torch.tensor([3.0, 4.0]))) == pytest.approx(1 / 25)
+    assert float(relative_error(torch.tensor([3.0, 3.0]), torch.tensor([3.0, 4.0]))) == pytest.approx(1 / 25)
 
 
 @given(st.floats(0.5, 5))

@@ -8,8 +8,8 @@ from stillhouse.settings.presets import resolve_settings
 from stillhouse.stand_ins.arbitrary import arbitrary_set, fused
 from stillhouse.stand_ins.balancing import ClassSets
 from stillhouse.stand_ins.relevance import own_share
-from stillhouse.stand_ins.sampler import Supply
-from stillhouse.training.schedule import plan_schedule
+from stillhouse.stand_ins.sampler import Sampler
+from stillhouse.run.schedule import plan_schedule
 
 CPU = torch.device("cpu")
 
@@ -55,5 +55,5 @@ def test_a_few_good_images_outweigh_many_irrelevant_ones(teacher):
 
 def test_own_images_get_their_share_of_a_batch_however_few():
     arbitrary, own = (Bank.of(numbered([kind] * n), torch.zeros(n).long(), CPU) for kind, n in ((0, 5000), (1, 3)))
-    images, _ = Supply(arbitrary, Bank(1, (1, 1, 1), CPU), own, own_share=0.25).sample(32)
+    images, _ = Sampler(arbitrary, Bank(1, (1, 1, 1), CPU), own, own_share=0.25).sample(32)
     assert images.sum() == 8

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
-from stillhouse.cuts.choices import Choices
-from stillhouse.cuts.options import dissect
-from stillhouse.cuts.students import Start
+from stillhouse.cuts.carver import Carver
+from stillhouse.cuts.drop import Drop
+from stillhouse.cuts.factor import Factor
+from stillhouse.cuts.rescale import Rescale
+from stillhouse.cuts.students import Student
 from stillhouse.cuts.targets import MACS, most_shrink
+from stillhouse.cuts.thin import Thin
 from stillhouse.graph.cost import count_macs, node_macs
 from stillhouse.graph.folding import fold
 from stillhouse.graph.structure import Graph
@@ -25,7 +28,7 @@ def _size(graph: Graph, tensor: str) -> str:
     return " × ".join(map(str, graph.tensors[tensor].shape)) if tensor in graph.tensors else ""
 
 
-def layer_changes(teacher: Graph, start: Start) -> list[LayerChange]:
+def layer_changes(teacher: Graph, start: Student) -> list[LayerChange]:
     student, rows = start.graph, []
     for layer in (teacher if start.plan else student).layers():
         weight, narrow = layer["weight"], f"{layer['weight']}#narrow"
@@ -60,13 +63,13 @@ class Cuttable:
 
 
 def cuttable(teacher: Graph) -> Cuttable:
-    anatomy = dissect(fold(teacher))
-    graph, groups = anatomy.graph, anatomy.units.groups
-    reached = {name for block in anatomy.blocks for name in block.nodes} | {layer.name for layer in anatomy.factorable}
-    whole = [n for n in graph.layers() if n.name not in reached and n["weight"] not in anatomy.units.tensors]
-    heads = sum(group.heads for group in groups)
-    share = sum(node_macs(layer, anatomy.shapes) for layer in whole) / count_macs(graph)
+    carver = Carver(fold(teacher))
+    graph, units, blocks, factored = carver.graph, carver.cut(Thin).units, carver.cut(Drop).places, carver.cut(Factor)
+    reached = {name for place in blocks.values() for name in place.nodes} | factored.places.keys()
+    whole = [n for n in graph.layers() if n.name not in reached and n["weight"] not in units.tensors]
+    heads = sum(group.heads for group in units.groups)
+    share = sum(node_macs(layer, carver.shapes) for layer in whole) / count_macs(graph)
     names = [graph.label(layer) for layer in whole]
-    choices = Choices(anatomy, True, set())
-    most, size = most_shrink(choices), choices.smallest(MACS)[0].cuts.size
-    return Cuttable(len(anatomy.blocks), len(groups) - heads, heads, len(anatomy.factorable), size, names, share, most)
+    size = carver.cut(Rescale).to_record(carver.smallest(MACS).plan.get(Rescale.key, {}))
+    channel_groups = len(units.groups) - heads
+    return Cuttable(len(blocks), channel_groups, heads, len(factored.places), size, names, share, most_shrink(carver))

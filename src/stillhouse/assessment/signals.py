@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.rescaling import at_size_of
+from stillhouse.cuts.rescale import at_size_of
 from stillhouse.graph.structure import Graph
 from stillhouse.images.augmentation import shift
 from stillhouse.models.classifier import Description
+from stillhouse.models.logits import centred, relative_error
 from stillhouse.stand_ins.held_out import HeldOut
 from stillhouse.stand_ins.teacher import Teacher
-from stillhouse.training.losses import centred, relative_error
 
 
 @dataclass(frozen=True)

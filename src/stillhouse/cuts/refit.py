@@ -6,9 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.cuts.factoring import column_parts, factored
-from stillhouse.cuts.sensitivity import Site, some, spread
-from stillhouse.cuts.surgery import Carved
+from stillhouse.cuts.protocol import Draft
 from stillhouse.cuts.units import channel_dim, dense_layers
 from stillhouse.graph.folding import with_bias
 from stillhouse.graph.network import evaluate_node, last_reads
@@ -39,9 +37,9 @@ class _Run:
 class _Targets:
     """What each layer of the student should give, asked for in running order."""
 
-    def __init__(self, teacher: Graph, carved: Carved, images: Tensor) -> None:
-        self.taught, self.kept, self.readers = _Run(teacher, images), carved.kept, carved.unfactored.readers()
-        self.order, self.reached = {node.name: index for index, node in enumerate(teacher.nodes)}, -1
+    def __init__(self, draft: Draft, images: Tensor) -> None:
+        self.taught, self.kept, self.readers = _Run(draft.reference, images), draft.kept, draft.graph.readers()
+        self.order, self.reached = {node.name: index for index, node in enumerate(draft.reference.nodes)}, -1
 
     def of(self, layer: Node, values: dict[str, Tensor]) -> Tensor | None:
         """None where the teacher has run past it."""
@@ -62,27 +60,25 @@ class _Targets:
 
 
 @torch.no_grad()
-def refit(teacher: Graph, carved: Carved, images: Tensor, fixed: Collection[str]) -> Graph:
+def refit(draft: Draft, images: Tensor, fixed: Collection[str]) -> Graph:
     """`images` are bytes. Layers with a tensor in `fixed` stay as they are."""
-    graph, tensors = carved.unfactored, dict(carved.unfactored.tensors)
+    graph, tensors = draft.graph, dict(draft.graph.tensors)
     free = {layer.name for layer in dense_layers(graph) if not set(layer.inputs) & set(fixed)}
     graph = graph.edited([with_bias(node, tensors) if node.name in free else node for node in graph.nodes], tensors)
     images = (images / 255).contiguous(memory_format=torch.channels_last)
-    targets, student = _Targets(teacher, carved, images), _Run(graph, images)
-    values, nodes = student.values, []
+    targets, student = _Targets(draft, images), _Run(graph, images)
+    values, nodes, names = student.values, [], list(graph.tensors)
     for node in graph.nodes:
         if (target := targets.of(node, values) if node.name in free else None) is not None:
             weight = values[node["weight"]]
             # A layer that was not cut has little to gain, and with so few examples it would learn them by heart.
-            is_whole = weight.shape == teacher.tensors[node["weight"]].shape
+            is_whole = weight.shape == draft.reference.tensors[node["weight"]].shape
             if not is_whole or target.numel() / len(weight) > 2 * weight[0].numel():
                 _fit(node, values, target)
-        if node.name in carved.factoring:
-            # Factored last, so that both halves start from the refitted weights and the student's own activations.
-            rank, gradients = carved.factoring[node.name]
-            parts = column_parts(node, values)
-            rows = some(Site(node.name, channel_dim(node, parts.ndim)).rows(parts), _ROWS)
-            first, node = factored(node, rank, spread(rows, gradients), values)
+        if node.name in draft.splits:
+            # Split last, so that both halves start from the refitted weights and the student's own activations.
+            first, node = draft.splits[node.name](node, values)
+            names += [first["weight"], node["bias"]]
             values[first.name] = evaluate_node(first, values, student.batch)
             student.released[node.name].append(first.name)
             nodes.append(first)
@@ -90,7 +86,7 @@ def refit(teacher: Graph, carved: Carved, images: Tensor, fixed: Collection[str]
                 _fit(node, values, target)
         nodes.append(node)
         student.step(node)
-    return graph.edited(nodes, {name: values[name].cpu() for name in graph.tensors | carved.graph.tensors})
+    return graph.edited(nodes, {name: values[name].cpu() for name in names})
 
 
 def _fit(layer: Node, values: dict[str, Tensor], target: Tensor) -> None:

@@ -14,6 +14,8 @@ from stillhouse.graph.landmarks import last_features
 from stillhouse.graph.network import Network, value_shapes
 from stillhouse.graph.structure import Graph
 
+# Removing channels or blocks does several times the harm that is foreseen; factoring does about that harm.
+REMOVAL_CAUTION = 3.0
 _MAX_ROWS = 4096
 
 

@@ -46,14 +46,21 @@ class Bank:
         bank.add(images.to(device), labels.to(device))
         return bank
 
-    def state_dict(self) -> dict[str, Any]:
+    def to(self, device: torch.device) -> "Bank":
+        """A copy."""
+        bank = Bank(len(self._images), self._images.shape[1:], device)
+        bank.added = self.added
+        bank.images.copy_(self.images)
+        bank.labels.copy_(self.labels)
+        return bank
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the empty slots, which hold whatever was in memory."""
         images, labels = self.images.to("cpu", copy=True), self.labels.to("cpu", copy=True)
         return {"images": images, "labels": labels, "added": self.added, "capacity": len(self._images)}
 
-    @staticmethod
-    def restored(state: dict[str, Any], device: torch.device) -> "Bank":
-        bank = Bank(state["capacity"], state["images"].shape[1:], device)
-        bank.added = state["added"]
-        bank.images.copy_(state["images"])
-        bank.labels.copy_(state["labels"])
-        return bank
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Bank.__init__(self, state["capacity"], state["images"].shape[1:], torch.device("cpu"))
+        self.added = state["added"]
+        self.images.copy_(state["images"])
+        self.labels.copy_(state["labels"])

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
+import onnx
 import safetensors.torch
 from pydantic import TypeAdapter
 
@@ -11,7 +12,8 @@ from stillhouse.errors import InputError, first_line
 from stillhouse.graph import encoding
 from stillhouse.graph.network import Network, value_shapes
 from stillhouse.limits import check_input_shape
-from stillhouse.models.classifier import Classifier, Description
+from stillhouse.models.classifier import DESCRIPTION_KEY, Classifier, Description
+from stillhouse.runtime.onnx_file import DEFAULT_OPSET, graph_to_onnx
 
 FORMAT = 1
 MODEL_FILE, WEIGHTS_FILE = "model.json", "student.safetensors"
@@ -49,3 +51,10 @@ def load_classifier(folder: Path) -> Classifier:
     except Exception as error:
         raise InputError(f"the run in {folder} is damaged: {first_line(error)}") from error
     return Classifier(graph, description)
+
+
+def student_to_onnx(student: Classifier, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+    """The file describes itself, so that `evaluate` and `predict` need no options for it."""
+    model = graph_to_onnx(student.graph, opset)
+    model.metadata_props.add(key=DESCRIPTION_KEY, value=TypeAdapter(Description).dump_json(student.description))
+    return model

@@ -12,11 +12,11 @@ from torch import Tensor
 from stillhouse.errors import InputError, first_line
 from stillhouse.limits import MAX_EXPORT_BATCH
 from stillhouse.models.classifier import Description
-from stillhouse.models.storage import file_inside, load_classifier
+from stillhouse.models.storage import file_inside, load_classifier, student_to_onnx
 from stillhouse.run.folder import ONNX_FILE, write_atomically
 from stillhouse.runtime.int8 import RANGES_FILE, Ranges, quantised
-from stillhouse.runtime.latency import latencies, runner
-from stillhouse.runtime.onnx_file import DEFAULT_OPSET, function_to_onnx, student_to_onnx
+from stillhouse.runtime.onnx_file import DEFAULT_OPSET, function_to_onnx
+from stillhouse.runtime.target import Target
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def export_run(
     if like_teacher:
         model = _like_teacher(model, student.description, opset)
     try:
-        plain, new = latencies([runner(stored), runner(model)])
+        plain, new = Target().latencies([stored, model])
     except Exception as error:
         raise InputError(f"ONNX Runtime cannot run this student with opset {opset}: {first_line(error)}") from error
     if batch:

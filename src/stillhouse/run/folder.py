@@ -63,14 +63,8 @@ class RunFolder:
     def is_finished(self) -> bool:
         return (self.path / RECORD_FILE).exists()
 
-    def load_checkpoint(self) -> dict[str, Any] | None:
-        if not self._checkpoint.exists():
-            return None
-        path = file_inside(self.path, f"{_WORK}/{self._checkpoint.name}")
-        try:
-            return torch.load(path, map_location="cpu", weights_only=True)
-        except Exception as error:
-            raise InputError(f"the checkpoint in {self.path} is damaged, so this run cannot go on") from error
+    def checkpoint_file(self) -> Path | None:
+        return file_inside(self.path, f"{_WORK}/{self._checkpoint.name}") if self._checkpoint.exists() else None
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:

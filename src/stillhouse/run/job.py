@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import TypeAdapter
 
-from stillhouse.cuts.students import Carver, Plan, Start, named_student
+from stillhouse.cuts.students import Carving, Goal, Student, named_student
 from stillhouse.errors import InputError
 from stillhouse.graph import encoding
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
@@ -18,11 +17,14 @@ from stillhouse.limits import check_model_size
 from stillhouse.models.classifier import Classifier
 from stillhouse.models.loading import ModelSpec, holds_weights, load_student, load_teacher
 from stillhouse.progress import Progress
-from stillhouse.run.distillation import Distillation
-from stillhouse.run.finishing import finish
+from stillhouse.run.checkpoint import load_checkpoint
+from stillhouse.run.context import Context
+from stillhouse.run.finishing import write_run
 from stillhouse.run.folder import RunFolder, read_record
-from stillhouse.run.record import Origin
-from stillhouse.settings.options import Settings, flag
+from stillhouse.run.record import Origin, build_record
+from stillhouse.run.stages import run_stages
+from stillhouse.runtime.target import Target
+from stillhouse.settings.options import CarvingOptions, Settings, flag
 from stillhouse.stand_ins.own_images import OwnImages
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
@@ -45,7 +47,7 @@ def run_job(
         stack.enter_context(torch.random.fork_rng([hardware.device] if hardware.device.type == "cuda" else []))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        ranks.agree(lambda: stack.enter_context(folder.claimed(settings.resume)))
+        ranks.broadcast(lambda: stack.enter_context(folder.claimed(settings.resume)))
         plan, batches = _earlier_plan(settings) if settings.plan else (None, None)
 
         progress.show("loading")
@@ -56,42 +58,42 @@ def run_job(
             "settings": settings.model_dump(mode="json"),
             "ranks": ranks.count,
         }
-        if ranks.agree(folder.is_finished):
-            record = ranks.agree(lambda: read_record(out))
+        if ranks.broadcast(folder.is_finished):
+            record = ranks.broadcast(lambda: read_record(out))
             _check_same(
                 identity,
                 {"fingerprint": record["teacher"]["fingerprint"], "settings": record["settings"], "ranks": ranks.count},
             )
             return record
-        checkpoint = ranks.agree(folder.load_checkpoint)
+        checkpoint = ranks.broadcast(lambda: load_checkpoint(folder))
         if checkpoint:
             _check_same(identity, checkpoint["identity"])
         saved = checkpoint["ranks"][ranks.rank] if checkpoint else None
 
         own = OwnImages(settings.images, classifier.description)
         torch.manual_seed(settings.seed)
-        start: Carver | Start
-        if saved and saved["start"]:
-            start = Start.restored(saved["start"])
-        elif student is not None:
+        target, must_share = Target(), settings.method == "balanced"
+        source: Carving | Student
+        if student is not None:
             graph = load_student(student, classifier.description)
-            start = named_student(graph, classifier.graph, settings, holds_weights(student))
+            source = named_student(graph, classifier.graph, settings.share, must_share, holds_weights(student))
         else:
             progress.show("checking the target")
-            start = Carver(classifier.graph, settings, plan)
-            ranks.agree(start.check_target)
+            goal = Goal(settings.speedup, settings.shrink, plan)
+            source = Carving(classifier.graph, goal, target, settings.part(CarvingOptions), must_share)
 
         def save(states: list[Any]) -> None:
             folder.save_checkpoint({"identity": identity, "ranks": states})
 
-        budget = Budget(settings.budget, settings.steps, started)
-        run = Distillation(Teacher(classifier, hardware), start, own, settings, budget, ranks, progress, save)
-        graph = run.run(saved, batches)
-        name = str(spec) if isinstance(spec, str | Path) else type(spec).__name__
-        origin = Origin(name, identity["fingerprint"], saved["step"] if saved else None)
-        teacher_file = start.stopwatch.teacher_file if isinstance(start, Carver) and start.stopwatch else None
-        ranks.agree(lambda: finish(run, graph, folder, origin, teacher_file))
-        return ranks.agree(lambda: read_record(out))
+        teacher, budget = Teacher(classifier, hardware), Budget(settings.budget, settings.steps, started)
+        torch.manual_seed(settings.seed * ranks.count + ranks.rank)
+        context = Context(budget, ranks, hardware, progress, save, saved)
+        if outcome := run_stages(teacher, source, own, target, settings, batches, context):
+            name = str(spec) if isinstance(spec, str | Path) else type(spec).__name__
+            origin = Origin(name, identity["fingerprint"], saved["step"] if saved else None)
+            record = build_record(outcome, teacher, origin, settings, context, out)
+            write_run(outcome, record, teacher.description, folder)
+        return ranks.broadcast(lambda: read_record(out))
 
 
 def fingerprint(classifier: Classifier) -> str:
@@ -113,11 +115,14 @@ def _check_same(now: dict[str, Any], before: dict[str, Any]) -> None:
         raise InputError(f"cannot resume: the run had {before['ranks']} process(es) and now has {now['ranks']}")
 
 
-def _earlier_plan(settings: Settings) -> tuple[Plan | None, tuple[int, int]]:
+def _earlier_plan(settings: Settings) -> tuple[dict[str, Any] | None, tuple[int, int]]:
     assert settings.plan is not None
     record = read_record(settings.plan)
     try:
-        plan = TypeAdapter[Plan | None](Plan | None).validate_python(record["plan"])
+        plan = record["plan"] and {
+            "cuts": dict(record["plan"]["cuts"]),
+            "multiple": max(int(record["plan"]["multiple"]), 1),
+        }
         batches = int(record["schedule"]["batch"]), int(record["schedule"]["synthesis_batch"])
         other = [
             name for name in ("shrink", "speedup") if getattr(settings, name) not in (None, record["settings"][name])

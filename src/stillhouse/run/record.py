@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 
-from stillhouse.assessment.estimate import Estimate
 from stillhouse.assessment.layers import layer_changes
-from stillhouse.cuts.rescaling import inner_size
+from stillhouse.cuts.rescale import inner_size
 from stillhouse.models.storage import FORMAT
-from stillhouse.run.distillation import FEWEST_STEPS, Distillation
+from stillhouse.run.context import Context
+from stillhouse.run.schedule import FEWEST_STEPS
+from stillhouse.run.stages import Outcome
 from stillhouse.settings.options import Settings, flag
 from stillhouse.settings.presets import differences_from_preset
+from stillhouse.stand_ins.teacher import Teacher
 
 _MOST_CURVE_POINTS = 400
 
@@ -27,42 +29,38 @@ class Origin:
     resumed_from_step: int | None
 
 
-@dataclass(frozen=True)
-class Cost:
-    macs: int
-    parameters: int
-    bytes: int
-    milliseconds: float
-
-
 def build_record(
-    run: Distillation, origin: Origin, expected: Estimate, teacher: Cost, student: Cost, out: Path
+    outcome: Outcome, teacher: Teacher, origin: Origin, settings: Settings, context: Context, out: Path
 ) -> dict[str, Any]:
-    start, history, speedup = run.start, run.history, teacher.milliseconds / student.milliseconds
+    start, history, assessed = outcome.start, outcome.trained.history, outcome.assessment
+    speedup = assessed.teacher.milliseconds / assessed.student.milliseconds
+    context.enter("exporting")
+    seconds = context.seconds | {"until_last_step": outcome.until_last_step, "total": context.budget.elapsed}
     versions = {name: version(name) for name in ("stillhouse", "torch", "onnx", "onnxruntime")}
     return {
         "format": FORMAT,
-        "estimate": asdict(expected),
+        "estimate": asdict(assessed.estimate),
         "speedup": round(speedup, 3),
-        "shrink": round(teacher.macs / student.macs, 3),
-        "teacher": {"name": origin.name, "fingerprint": origin.fingerprint, **asdict(teacher)},
-        "student": asdict(student),
-        "notes": _notes(run, speedup),
-        "command": repeat_command(origin.name, run.settings, out),
-        "settings": run.settings.model_dump(mode="json"),
-        "schedule": asdict(run.schedule),
+        "shrink": round(assessed.teacher.macs / assessed.student.macs, 3),
+        "teacher": {"name": origin.name, "fingerprint": origin.fingerprint, **asdict(assessed.teacher)},
+        "student": asdict(assessed.student),
+        "notes": _notes(outcome, teacher, settings, speedup),
+        "command": repeat_command(origin.name, settings, out),
+        "settings": settings.model_dump(mode="json"),
+        "schedule": asdict(outcome.stand_ins.schedule),
         "resumed_from_step": origin.resumed_from_step,
         "versions": versions | {"python": platform.python_version()},
         "hardware": {
-            "device": str(run.device),
-            "bfloat16": run.teacher.hardware.bfloat16,
+            "device": str(context.hardware.device),
+            "bfloat16": context.hardware.bfloat16,
             "threads": torch.get_num_threads(),
-            "ranks": run.ranks.count,
+            "ranks": context.ranks.count,
         },
-        "plan": asdict(start.plan) if start.plan else None,
+        "plan": start.plan,
         "shared": start.shared,
-        "layers": [asdict(row) for row in layer_changes(run.teacher.original, start)],
-        "images": _images(run),
+        "layers": [asdict(row) for row in layer_changes(teacher.original, start)],
+        "images": _images(outcome, teacher.description.class_count),
+        "seconds": {name: round(value, 2) for name, value in seconds.items()},
         "training": {
             "steps": history.step,
             "converged": history.converged,
@@ -71,42 +69,38 @@ def build_record(
     }
 
 
-def _images(run: Distillation) -> dict[str, Any]:
-    supply, own = run.supply, run.own
-    synthesized = supply.synthesized.labels.bincount(minlength=run.teacher.description.class_count).tolist()
+def _images(outcome: Outcome, classes: int) -> dict[str, Any]:
+    stand_ins, bank = outcome.stand_ins, outcome.trained.synthesized
+    counts = asdict(stand_ins.counts) if stand_ins.counts else {}
     return {
-        "arbitrary": len(supply.arbitrary),
-        "synthesized": supply.synthesized.added,
-        "held_out": run.schedule.held_out_rounds * run.schedule.batch,
-        "own": {
-            "found": own.found,
-            "used": own.used,
-            "unreadable": own.unreadable,
-            "share": round(supply.own_share, 3),
-        },
-        "classes": (asdict(run.counts) if run.counts else {}) | {"synthesized": synthesized},
+        "arbitrary": len(stand_ins.sampler.arbitrary),
+        "synthesized": bank.added,
+        "held_out": stand_ins.schedule.held_out_rounds * stand_ins.schedule.batch,
+        "own": stand_ins.own | {"share": round(stand_ins.sampler.own_share, 3)},
+        "classes": counts | {"synthesized": bank.labels.bincount(minlength=classes).tolist()},
     }
 
 
-def _notes(run: Distillation, speedup: float) -> list[str]:
-    notes, per_class = [], run.schedule.per_class
-    if speedup < (run.settings.speedup or 0):
-        notes.append(f"The last timing fell short of --speedup {run.settings.speedup:g}: time it on a quiet machine.")
-    if run.settings.shrink and speedup < 1.2:
+def _notes(outcome: Outcome, teacher: Teacher, settings: Settings, speedup: float) -> list[str]:
+    notes, stand_ins, steps = [], outcome.stand_ins, outcome.trained.history.step
+    counts, per_class = stand_ins.counts, stand_ins.schedule.per_class
+    if speedup < (settings.speedup or 0):
+        notes.append(f"The last timing fell short of --speedup {settings.speedup:g}: time it on a quiet machine.")
+    if settings.shrink and speedup < 1.2:
         notes.append("The student has fewer MACs but is little or no faster here: for speed, ask for --speedup.")
-    if run.settings.budget and run.step < FEWEST_STEPS:
-        notes.append(f"The budget left time for only {run.step} training step(s): a longer one would do better.")
-    if size := inner_size(run.start.graph):
+    if settings.budget and steps < FEWEST_STEPS:
+        notes.append(f"The budget left time for only {steps} training step(s): a longer one would do better.")
+    if size := inner_size(outcome.start.graph):
         notes.append(f"The student takes the teacher's images, and shrinks them to {size[0]}x{size[1]} itself.")
-    if not run.teacher.remembered:
+    if not teacher.statistics:
         notes.append("The teacher stores no batch-norm statistics, so synthesis had to do without them.")
-    if run.teacher.description.multi_label:
+    if teacher.description.multi_label:
         notes.append("The estimate was calibrated with one class an image. With several labels it is a rough guide.")
-    if run.counts and run.settings.balance and (short := [n for n in run.counts.distinct if n < per_class]):
-        count = f"{len(short)} of {len(run.counts.distinct)} ({short.count(0)} with none)"
+    if counts and settings.balance and (short := [n for n in counts.distinct if n < per_class]):
+        count = f"{len(short)} of {len(counts.distinct)} ({short.count(0)} with none)"
         notes.append(f"Classes with under {per_class} different arbitrary images: {count}.")
-    if run.own.unreadable:
-        notes.append(f"{run.own.unreadable} unreadable image(s) in --images were skipped.")
+    if stand_ins.own["unreadable"]:
+        notes.append(f"{stand_ins.own['unreadable']} unreadable image(s) in --images were skipped.")
     return notes
 
 

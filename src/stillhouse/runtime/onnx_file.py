@@ -7,13 +7,11 @@ from contextlib import contextmanager
 
 import onnx
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.network import Network
 from stillhouse.graph.structure import Graph
-from stillhouse.models.classifier import DESCRIPTION_KEY, Classifier, Description
 
 DEFAULT_OPSET = 18
 
@@ -77,10 +75,3 @@ def opset_of(model: onnx.ModelProto) -> int:
 
 def graph_to_onnx(graph: Graph, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
     return function_to_onnx(Network(graph), torch.zeros(2, *graph.input_shape), ("image", "logits"), opset)
-
-
-def student_to_onnx(student: Classifier, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
-    """The file describes itself, so that `evaluate` and `predict` need no options for it."""
-    model = graph_to_onnx(student.graph, opset)
-    model.metadata_props.add(key=DESCRIPTION_KEY, value=TypeAdapter(Description).dump_json(student.description))
-    return model

@@ -100,8 +100,6 @@ class Job(_Options):
     """Or: it has this architecture, in any form that TEACHER takes."""
     plan: Path | None = None
     """Or: it has the cuts and batch sizes of this earlier run."""
-    share: Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
-    """Teacher tensors that the student keeps fixed, such as 'layer1.*'. May be repeated; 'none' shares nothing."""
     method: Literal["auto", "feedback", "balanced"] = "auto"
     """Which images and losses train the student."""
     images: Annotated[tuple[Path, ...], BeforeValidator(_several)] = ()
@@ -128,10 +126,10 @@ class Job(_Options):
     """Show no progress."""
 
 
-class Recipe(_Options):
-    """The defaults are those of `auto`; `methods.py` says how the other methods differ."""
+# The recipe, part by part. The defaults are those of `auto`; `presets.py` says how the other methods differ.
 
-    # The images that cost nothing to make.
+
+class GatheringOptions(_Options):
     arbitrary: bool = True
     """Start from arbitrary images."""
     balance: bool = True
@@ -139,7 +137,8 @@ class Recipe(_Options):
     per_class: PositiveInt | None = None
     """K, the images of each class in the balanced set. By default, what fits the budget."""
 
-    # Synthesis.
+
+class SynthesisOptions(_Options):
     synthesis: Literal["pixels", "generator", "none"] = "pixels"
     """Optimise arbitrary images directly, or noise and a generator together."""
     synthesis_share: Annotated[float, Field(gt=0, lt=1)] = 0.3
@@ -171,11 +170,17 @@ class Recipe(_Options):
     patience: PositiveInt | None = None
     """Stop once the loss on new images has not fallen for this many rounds."""
 
-    # The student.
+
+class CarvingOptions(_Options):
+    share: Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
+    """Teacher tensors that the student keeps fixed, such as 'layer1.*'. May be repeated; 'none' shares nothing."""
     rescale: bool = True
     """Let a carved student shrink the image inside itself, where that costs less accuracy than other cuts."""
     refit: bool = True
     """Refit a carved student by least squares before training."""
+
+
+class LossOptions(_Options):
     distil_loss: Literal["kl", "mse", "ce"] = "kl"
     """Compares the outputs: softened KL divergence, squared error of logits, or cross-entropy."""
     tau: PositiveFloat = 2.0
@@ -190,6 +195,9 @@ class Recipe(_Options):
     """Match features at every stage by relative error, or only the last map, by MSE through a learned mapping."""
     beta: Weight = 100.0
     """β, the weight of the feature error."""
+
+
+class TrainingOptions(_Options):
     mixing: Share = 0.5
     """The share of training images that are mixed with another, after a random flip."""
     optimizer: Literal["muon", "sgd"] = "muon"
@@ -202,11 +210,15 @@ class Recipe(_Options):
     """Images in a training step. By default, what suits the device and the image size."""
 
 
-class Settings(Recipe, Job, TeacherOptions):
+Options = TypeVar("Options", bound=BaseModel)
+
+
+class Settings(TrainingOptions, LossOptions, CarvingOptions, SynthesisOptions, GatheringOptions, Job, TeacherOptions):
     """Everything that `distill` takes."""
 
-
-Options = TypeVar("Options", bound=BaseModel)
+    def part(self, kind: type[Options]) -> Options:
+        """Only the values that one part of a run uses."""
+        return kind.model_construct(**{name: getattr(self, name) for name in kind.model_fields})
 
 
 def flag(name: str) -> str:

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from stillhouse.images.bank import to_bytes
+from stillhouse.images.photographs import photo_crops
 from stillhouse.images.procedural import noise, shapes
 from stillhouse.models.classifier import top_class
 from stillhouse.stand_ins.balancing import ClassCounts, ClassSets
-from stillhouse.stand_ins.own_images import photo_crops
 from stillhouse.stand_ins.teacher import Teacher
-from stillhouse.training.schedule import Schedule
 
 _GREY = torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)
 _TOPPING_UP = 0.25
@@ -28,21 +27,25 @@ def fused(count: int, shape: tuple[int, int, int]) -> Tensor:
 
 
 def arbitrary_set(
-    teacher: Teacher, schedule: Schedule, own: Tensor, balance: bool, hurry: Callable[[], bool]
+    teacher: Teacher, candidates: int, per_class: int | None, own: Tensor, batch: int, hurry: Callable[[], bool]
 ) -> tuple[Tensor, Tensor, ClassCounts]:
-    """Images, their pseudo-labels and the counts. `own` are more natural images; `hurry` says that time is short."""
-    classes, chunk = teacher.description.class_count, 4 * schedule.batch
-    sets = ClassSets(classes, schedule.per_class if balance else schedule.candidates + len(own))
+    """Images, their pseudo-labels and the counts. Without `per_class` nothing is balanced.
+
+    `own` are more natural images; `hurry` says that time is short.
+    """
+    balance = per_class is not None
+    classes, chunk = teacher.description.class_count, 4 * batch
+    sets = ClassSets(classes, per_class or candidates + len(own))
 
     def project(images: Tensor) -> None:
-        sets.offer(images, top_class(teacher.logits(images, schedule.batch)).cpu())
+        sets.offer(images, top_class(teacher.logits(images, batch)).cpu())
 
     if len(own):
         project(own)
-    for made in range(0, schedule.candidates, chunk):
+    for made in range(0, candidates, chunk):
         if made and hurry():
             break
-        if made < schedule.candidates * (1 - _TOPPING_UP) or not balance:
+        if made < candidates * (1 - _TOPPING_UP) or not balance:
             project(fused(chunk, teacher.description.input_shape))
         elif (copies := sets.variations(chunk)) is not None:
             project(copies)

@@ -1,4 +1,4 @@
-"""Fresh images that no student has seen or shaped. One recipe serves every method, as the calibration requires."""
+"""Fresh images that no student has seen or shaped. One options serves every method, as the calibration requires."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ from torch import Tensor
 
 from stillhouse.images.bank import Bank
 from stillhouse.models.classifier import top_class
-from stillhouse.settings.options import Recipe
+from stillhouse.settings.options import SynthesisOptions
 from stillhouse.stand_ins.arbitrary import fused
-from stillhouse.stand_ins.sampler import Supply
+from stillhouse.stand_ins.sampler import Sampler
 from stillhouse.stand_ins.synthesizer import Synthesizer
 from stillhouse.stand_ins.teacher import Teacher
 
@@ -26,8 +26,8 @@ def held_out_images(teacher: Teacher, rounds: int, batch: int) -> HeldOut:
     shape, device = teacher.description.input_shape, teacher.hardware.device
     starts = torch.cat([fused(2 * batch, shape) for _ in range(rounds)])
     arbitrary = Bank.of(starts, top_class(teacher.logits(starts, batch)), device)
-    supply = Supply(arbitrary, Bank(rounds * batch, shape, device), Bank(1, shape, device), 0.0)
-    synthesizer = Synthesizer(teacher, Recipe(), batch)
+    sampler = Sampler(arbitrary, Bank(rounds * batch, shape, device), Bank(1, shape, device), 0.0)
+    synthesizer = Synthesizer(teacher, SynthesisOptions(), batch)
     for _ in range(rounds):
-        supply.synthesized.add(*synthesizer.round(supply))
-    return HeldOut(supply.synthesized.images.cpu(), starts[::2])
+        sampler.synthesized.add(*synthesizer.round(sampler))
+    return HeldOut(sampler.synthesized.images.cpu(), starts[::2])

@@ -14,12 +14,12 @@ _MOST = 0.7
 
 def _unfamiliarity(teacher: Teacher, images: Tensor, batch: int) -> float:
     """How far the images are from the teacher's batch-norm statistics or, without those, how little they tell it."""
-    if not teacher.remembered:
+    if not teacher.statistics:
         probabilities = class_logits(teacher.logits(images, batch)).softmax(1)
         information = torch.special.entr(probabilities.mean(0)).sum() - torch.special.entr(probabilities).sum(1).mean()
         return 1 / math.sqrt(max(float(information), 1e-6))
-    taps = {each.result for each in teacher.remembered}
-    distances = [relative_distance(teacher.answer(chunk, taps)[1], teacher.remembered) for chunk in images.split(batch)]
+    taps = {each.result for each in teacher.statistics}
+    distances = [relative_distance(teacher.answer(chunk, taps)[1], teacher.statistics) for chunk in images.split(batch)]
     return float(torch.stack(distances).mean())
 
 

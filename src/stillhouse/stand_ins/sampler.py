@@ -1,6 +1,6 @@
 """All the images that a student trains on, and each kind's share of a batch."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,9 +11,12 @@ from stillhouse.images.bank import Bank
 _SYNTHESIZED_WORTH = 8.0
 
 
-class Supply:
-    def __init__(self, arbitrary: Bank, synthesized: Bank, own: Bank, own_share: float) -> None:
-        self.arbitrary, self.synthesized, self.own, self.own_share = arbitrary, synthesized, own, own_share
+@dataclass(frozen=True)
+class Sampler:
+    arbitrary: Bank
+    synthesized: Bank
+    own: Bank
+    own_share: float
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Bytes and labels, in random order."""
@@ -44,11 +47,6 @@ class Supply:
         is_own = torch.rand(count, 1, 1, 1, device=device) < self.own_share
         return torch.where(is_own, of_class(self.own), of_class(self.arbitrary))
 
-    def state_dict(self) -> dict[str, Any]:
-        banks = {name: getattr(self, name).state_dict() for name in ("arbitrary", "synthesized", "own")}
-        return {"banks": banks, "own_share": self.own_share}
-
-    @staticmethod
-    def restored(state: dict[str, Any], device: torch.device) -> "Supply":
-        banks = {name: Bank.restored(bank, device) for name, bank in state["banks"].items()}
-        return Supply(**banks, own_share=state["own_share"])
+    def to(self, device: torch.device) -> "Sampler":
+        """A copy, to which images can be added."""
+        return Sampler(self.arbitrary.to(device), self.synthesized.to(device), self.own.to(device), self.own_share)

@@ -11,33 +11,36 @@ from stillhouse.graph.structure import Graph
 
 
 @dataclass(frozen=True)
-class Remembered:
+class BatchNormStatistics:
     """The mean and variance of each channel of a result, over the training data."""
 
     result: str
     mean: Tensor
     variance: Tensor
 
-    def to(self, device: torch.device) -> "Remembered":
-        return Remembered(self.result, self.mean.to(device), self.variance.to(device))
+    def to(self, device: torch.device) -> "BatchNormStatistics":
+        return BatchNormStatistics(self.result, self.mean.to(device), self.variance.to(device))
 
 
 def _batch_norms(graph: Graph) -> list[Any]:
     return [node for node in graph.nodes if node.op == "batch_norm" and node.ref("running_mean")]
 
 
-def remembered_inputs(graph: Graph) -> list[Remembered]:
+def remembered_inputs(graph: Graph) -> list[BatchNormStatistics]:
     """The statistics as stored: those of each batch norm's input."""
     tensors = graph.tensors
-    return [Remembered(n["input"], tensors[n["running_mean"]], tensors[n["running_var"]]) for n in _batch_norms(graph)]
+    return [
+        BatchNormStatistics(n["input"], tensors[n["running_mean"]], tensors[n["running_var"]])
+        for n in _batch_norms(graph)
+    ]
 
 
-def remembered_outputs(graph: Graph) -> list[Remembered]:
+def output_statistics(graph: Graph) -> list[BatchNormStatistics]:
     """The same at each batch norm's output, which still exists once the norm is folded away."""
     found = []
     for node, stored in zip(_batch_norms(graph), remembered_inputs(graph), strict=True):
         scale, shift = batch_norm_affine(node, graph.tensors)
-        found.append(Remembered(node.name, stored.mean * scale + shift, stored.variance * scale.square()))
+        found.append(BatchNormStatistics(node.name, stored.mean * scale + shift, stored.variance * scale.square()))
     return found
 
 
@@ -64,19 +67,19 @@ def channel_moments(value: Tensor) -> tuple[Tensor, Tensor]:
     return _ChannelMoments.apply(value)
 
 
-def absolute_distance(values: dict[str, Tensor], remembered: list[Remembered]) -> Tensor:
+def absolute_distance(values: dict[str, Tensor], statistics: list[BatchNormStatistics]) -> Tensor:
     """Σ ‖μ(x) − μ‖₂ + ‖σ²(x) − σ²‖₂ over the layers."""
     terms = []
-    for stored in remembered:
+    for stored in statistics:
         mean, variance = channel_moments(values[stored.result])
         terms.append((mean - stored.mean).norm() + (variance - stored.variance).norm())
     return torch.stack(terms).sum()
 
 
-def relative_distance(values: dict[str, Tensor], remembered: list[Remembered]) -> Tensor:
+def relative_distance(values: dict[str, Tensor], statistics: list[BatchNormStatistics]) -> Tensor:
     """The same in units of each layer's deviation, and averaged, so that one weight suits every teacher."""
     terms = []
-    for stored in remembered:
+    for stored in statistics:
         mean, variance = channel_moments(values[stored.result])
         unit = stored.variance + 0.1 * stored.variance.mean() + 1e-12
         gaps = (mean - stored.mean).square() + (variance.sqrt() - stored.variance.sqrt()).square()

@@ -11,7 +11,7 @@ from stillhouse.graph.folding import fold
 from stillhouse.graph.hardware import Hardware
 from stillhouse.graph.network import value_shapes
 from stillhouse.models.classifier import Classifier
-from stillhouse.stand_ins.statistics import remembered_outputs
+from stillhouse.stand_ins.statistics import output_statistics
 
 
 class Teacher:
@@ -21,8 +21,8 @@ class Teacher:
         self.network = hardware.frozen(self.graph)
         shapes = value_shapes(self.graph)
         self.values_per_image = sum(prod(shapes[node.name]) for node in self.graph.nodes)
-        self.remembered = [
-            each.to(hardware.device) for each in remembered_outputs(self.original) if each.result in shapes
+        self.statistics = [
+            each.to(hardware.device) for each in output_statistics(self.original) if each.result in shapes
         ]
 
     @torch.no_grad()

@@ -1,4 +1,4 @@
-"""What the teacher and the student each ask of a synthesized image. Lower is better for both."""
+"""What the student asks of a synthesized image. Lower is better."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,37 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stillhouse.settings.options import Recipe
-from stillhouse.stand_ins.statistics import absolute_distance, relative_distance, remembered_inputs
+from stillhouse.models.logits import logit_error
 from stillhouse.stand_ins.teacher import Teacher
-from stillhouse.training.losses import label_cross_entropy, logit_error
 from stillhouse.training.objective import Objective
 from stillhouse.training.rotation import AuxiliaryClassifier, joint_labels, rotate
-
-# Beside the statistics. A strong pull to the class gives images that only fool the teacher.
-_STATISTICS, _CLASS = 10.0, 0.15
-
-
-class TeacherFeedback:
-    """L_T: the image is of its class, and the batch has the statistics that the teacher's batch norms remember."""
-
-    def __init__(self, teacher: Teacher, absolute: bool) -> None:
-        self.multi_label, self.absolute = teacher.description.multi_label, absolute
-        self.network, self.remembered = teacher.network, teacher.remembered
-        if absolute:
-            self.network = teacher.hardware.frozen(teacher.original)
-            self.remembered = [each.to(teacher.hardware.device) for each in remembered_inputs(teacher.original)]
-
-    def __call__(self, images: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss, and the teacher's logits."""
-        logits, values = self.network.tapped(images, {each.result for each in self.remembered})
-        logits = logits.float()
-        loss = label_cross_entropy(logits, classes, self.multi_label)
-        if not self.remembered:
-            return loss, logits
-        if self.absolute:
-            return loss + absolute_distance(values, self.remembered), logits
-        return _CLASS * loss + _STATISTICS * relative_distance(values, self.remembered), logits
 
 
 @contextmanager
@@ -57,8 +30,8 @@ def held_still(module: nn.Module) -> Iterator[None]:
 class RotationFeedback:
     """L_S = −CE(A(Φ(rotate(x, m))), k), with the auxiliary classifier A and its training."""
 
-    def __init__(self, objective: Objective, teacher: Teacher, recipe: Recipe) -> None:
-        self.objective, self.hardware, self.rotations = objective, teacher.hardware, recipe.rotations
+    def __init__(self, objective: Objective, teacher: Teacher, rotations: int) -> None:
+        self.objective, self.hardware, self.rotations = objective, teacher.hardware, rotations
         self.classes = teacher.description.class_count
         with torch.no_grad(), held_still(objective):
             blank = self.hardware.floats(torch.zeros(1, *teacher.description.input_shape))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,17 +10,16 @@ from torch import Tensor
 
 from stillhouse.errors import DivergedError
 from stillhouse.images.augmentation import mix, shift
-from stillhouse.settings.options import Recipe
-from stillhouse.stand_ins.sampler import Supply
+from stillhouse.models.logits import logit_error
+from stillhouse.settings.options import TrainingOptions
+from stillhouse.stand_ins.sampler import Sampler
 from stillhouse.stand_ins.synthesizer import StudentFeedback, Synthesizer
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
 from stillhouse.training.feedback import DisagreementFeedback, RotationFeedback, held_still
-from stillhouse.training.losses import logit_error
 from stillhouse.training.objective import Objective
 from stillhouse.training.optimizer import build_optimizer, learning_rate
 from stillhouse.training.ranks import Ranks
-from stillhouse.training.schedule import Schedule
 
 _STEPS_PER_POINT = 10
 # Images made later than this would hardly be trained on.
@@ -56,33 +55,37 @@ class Trainer:
         self,
         teacher: Teacher,
         objective: Objective,
-        supply: Supply,
+        sampler: Sampler,
         synthesizer: Synthesizer | None,
-        recipe: Recipe,
-        schedule: Schedule,
+        options: TrainingOptions,
+        batch: int,
+        student_steps: int,
         ranks: Ranks,
     ) -> None:
-        self.teacher, self.objective, self.supply, self.synthesizer = teacher, objective, supply, synthesizer
-        self.recipe, self.schedule, self.ranks, self.hardware = recipe, schedule, ranks, teacher.hardware
+        """A round of synthesis follows every `student_steps` steps."""
+        self.objective, self.sampler, self.synthesizer, self.options = objective, sampler, synthesizer, options
+        self.batch, self.student_steps, self.ranks, self.hardware = batch, student_steps, ranks, teacher.hardware
         self.synchronised = ranks.synchronised(objective.train())
         self.parameters: list[Tensor] = [each for each in objective.parameters() if each.requires_grad]
-        self.optimizer = build_optimizer(self.parameters, recipe, self.hardware.bfloat16)
-        feedback = recipe.student_feedback if synthesizer else "none"
-        self.rotation = RotationFeedback(objective, teacher, recipe) if feedback == "rotation" else None
+        self.optimizer = build_optimizer(self.parameters, options, self.hardware.bfloat16)
+        feedback = synthesizer.options.student_feedback if synthesizer else "none"
+        self.rotation = None
+        if synthesizer and feedback == "rotation":
+            self.rotation = RotationFeedback(objective, teacher, synthesizer.options.rotations)
         self.student_feedback: StudentFeedback | None = (
             DisagreementFeedback(objective) if feedback == "disagreement" else self.rotation
         )
-        self.history = History(ranks.agree(lambda: objective.starting_error))
+        self.history = History(ranks.broadcast(lambda: objective.starting_error))
         self._sums = torch.zeros(3, device=self.hardware.device)
 
     def train(self, budget: Budget, after_step: Callable[[], None]) -> None:
         history = self.history
         while not history.converged:
-            progress = self.ranks.agree(lambda: budget.training_progress(history.step))
+            progress = self.ranks.broadcast(lambda: budget.training_progress(history.step))
             if progress >= 1 and history.step:
                 break
             self._step(min(progress, 1.0))
-            if self.synthesizer and history.step % self.schedule.student_steps == 0 and progress < _LAST_ROUND:
+            if self.synthesizer and history.step % self.student_steps == 0 and progress < _LAST_ROUND:
                 self._synthesize(self.synthesizer)
             if history.step == 1 or history.step % _STEPS_PER_POINT == 0:
                 self._record()
@@ -94,21 +97,21 @@ class Trainer:
 
     def _augmented(self, images: Tensor) -> Tensor:
         """Labels from the bank hold for small shifts. Without them, anything goes: the teacher labels the result."""
-        images = shift(self.hardware.floats(images), flip=self.recipe.mixing > 0)
-        return self.hardware.floats(mix(images, self.recipe.mixing) if self.recipe.mixing else images)
+        images = shift(self.hardware.floats(images), flip=self.options.mixing > 0)
+        return self.hardware.floats(mix(images, self.options.mixing) if self.options.mixing else images)
 
     def _step(self, progress: float) -> None:
-        images, labels = self.supply.sample(self.schedule.batch)
+        images, labels = self.sampler.sample(self.batch)
         images = self._augmented(images)
         taught, features = self.objective.ask(images)
         with self.hardware.autocast():
             loss, logits = self.synchronised(images, labels, taught, features)
         self.optimizer.zero_grad()
         loss.backward()
-        if self.recipe.optimizer == "sgd":
+        if self.options.optimizer == "sgd":
             torch.nn.utils.clip_grad_norm_(self.parameters, 5.0)
         self.optimizer.param_groups[0]["lr"] = learning_rate(
-            self.recipe, self.history.starting_error, progress, self.history.step
+            self.options, self.history.starting_error, progress, self.history.step
         )
         self.optimizer.step()
         if self.rotation:
@@ -118,18 +121,18 @@ class Trainer:
         self.history.step += 1
 
     def _synthesize(self, synthesizer: Synthesizer) -> None:
-        too_early = self.recipe.student_feedback == "disagreement" and self.history.latest_error > _CAUGHT_UP
-        images, labels = synthesizer.round(self.supply, None if too_early else self.student_feedback)
-        self.supply.synthesized.add(images, labels)
-        if self.rotation and self.recipe.fresh_rounds:
+        too_early = synthesizer.options.student_feedback == "disagreement" and self.history.latest_error > _CAUGHT_UP
+        images, labels = synthesizer.round(self.sampler, None if too_early else self.student_feedback)
+        self.sampler.synthesized.add(images, labels)
+        if self.rotation and synthesizer.options.fresh_rounds:
             self.rotation.start_afresh()
-        if self.recipe.patience:
+        if synthesizer.options.patience:
             images = self.hardware.floats(images)
             with torch.no_grad(), held_still(self.objective), self.hardware.autocast():
                 loss, _ = self.objective(images, labels, *self.objective.ask(images))
             losses = self.history.round_losses
             losses.append(float(loss))
-            self.history.converged = self.ranks.agree(lambda: has_converged(losses, self.recipe.patience))
+            self.history.converged = self.ranks.broadcast(lambda: has_converged(losses, synthesizer.options.patience))
 
     def _record(self) -> None:
         count, loss, error = self._sums.tolist()
@@ -146,17 +149,22 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "synthesized": self.sampler.synthesized,
+            "generator": self.synthesizer.generator_weights() if self.synthesizer else None,
             "objective": self.objective.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "rotation": self.rotation.state_dict() if self.rotation else None,
-            "history": asdict(self.history),
+            "history": self.history,
             "sums": self._sums,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.sampler = replace(self.sampler, synthesized=state["synthesized"].to(self.hardware.device))
+        if self.synthesizer and self.synthesizer.generator:
+            self.synthesizer.generator.load_state_dict(state["generator"])
         self.objective.load_state_dict(state["objective"])
         self.optimizer.load_state_dict(state["optimizer"])
         if self.rotation:
             self.rotation.load_state_dict(state["rotation"])
-        self.history = History(**state["history"])
+        self.history = state["history"]
         self._sums.copy_(state["sums"])

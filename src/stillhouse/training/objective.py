@@ -8,7 +8,8 @@ from stillhouse.graph.landmarks import pooled_features
 from stillhouse.graph.network import Network
 from stillhouse.graph.structure import Graph
 from stillhouse.models.classifier import top_class
-from stillhouse.settings.options import Recipe
+from stillhouse.models.logits import label_cross_entropy, logit_error, relative_error
+from stillhouse.settings.options import LossOptions
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training import losses
 from stillhouse.training.features import FeatureMapping, feature_pairs, pooled
@@ -23,7 +24,7 @@ class Objective(nn.Module):
         student: Network,
         graph: Graph,
         teacher: Teacher,
-        recipe: Recipe,
+        options: LossOptions,
         sample: Tensor,
         guide: Teacher | None = None,
     ) -> None:
@@ -32,19 +33,19 @@ class Objective(nn.Module):
         A student that shrinks its image takes its features from `guide`, the teacher at that same size.
         """
         super().__init__()
-        self.student, self.recipe, self.multi_label = student, recipe, teacher.description.multi_label
+        self.student, self.options, self.multi_label = student, options, teacher.description.multi_label
         self.teacher, self.guide = teacher, guide or teacher
-        self.pairs = feature_pairs(graph, self.guide.graph, recipe.features == "stages") if recipe.beta else []
+        self.pairs = feature_pairs(graph, self.guide.graph, options.features == "stages") if options.beta else []
         self.embedding = pooled_features(graph)
         self.student_taps = [ours for ours, _ in self.pairs]
         self.teacher_taps = [theirs for _, theirs in self.pairs]
         with torch.no_grad():
             logits, ours = student.tapped(sample, self.student_taps)
             guided, theirs = self.guide.answer(sample, self.teacher_taps)
-        self.starting_error = float(losses.logit_error(logits, guided, self.multi_label))
+        self.starting_error = float(logit_error(logits, guided, self.multi_label))
         self.mappings = nn.ModuleDict()
         for index, (our_name, their_name) in enumerate(self.pairs):
-            if recipe.features == "last" or ours[our_name].shape != theirs[their_name].shape:
+            if options.features == "last" or ours[our_name].shape != theirs[their_name].shape:
                 self.mappings[str(index)] = FeatureMapping(ours[our_name], theirs[their_name])
 
     def ask(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
@@ -64,26 +65,26 @@ class Objective(nn.Module):
         self, images: Tensor, labels: Tensor, taught: Tensor, features: dict[str, Tensor]
     ) -> tuple[Tensor, Tensor]:
         """The loss and the student's logits. `taught` and `features` are the teacher's."""
-        recipe = self.recipe
+        options = self.options
         logits, own_features = self.student.tapped(images, self.student_taps)
         logits = logits.float()
-        if recipe.distil_loss == "kl":
-            loss = losses.softened_kl(logits, taught, recipe.tau, self.multi_label)
-        elif recipe.distil_loss == "ce":
+        if options.distil_loss == "kl":
+            loss = losses.softened_kl(logits, taught, options.tau, self.multi_label)
+        elif options.distil_loss == "ce":
             loss = losses.soft_cross_entropy(logits, taught, self.multi_label)
         else:
             loss = F.mse_loss(logits, taught)
-        if recipe.label_weight:
-            loss = loss + recipe.label_weight * losses.label_cross_entropy(logits, labels, self.multi_label)
-        if recipe.focal_weight:
+        if options.label_weight:
+            loss = loss + options.label_weight * label_cross_entropy(logits, labels, self.multi_label)
+        if options.focal_weight:
             # Of the image as the student sees it: augmentation may have changed its class.
             pseudo_labels = taught > 0 if self.multi_label else top_class(taught)
-            loss = loss + recipe.focal_weight * losses.focal(logits, pseudo_labels, recipe.gamma, self.multi_label)
+            loss = loss + options.focal_weight * losses.focal(logits, pseudo_labels, options.gamma, self.multi_label)
         for index, (our_name, their_name) in enumerate(self.pairs):
             ours, theirs = own_features[our_name], features[their_name]
             if str(index) in self.mappings:
                 ours, theirs = self.mappings[str(index)](ours, theirs)
-            error = F.mse_loss if recipe.features == "last" else losses.relative_error
+            error = F.mse_loss if options.features == "last" else relative_error
             weight = 1.0 if index == len(self.pairs) - 1 else _EARLY_STAGES
-            loss = loss + recipe.beta * weight * error(ours.float(), theirs.float())
+            loss = loss + options.beta * weight * error(ours.float(), theirs.float())
         return loss, logits

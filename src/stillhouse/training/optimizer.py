@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stillhouse.settings.options import Recipe
+from stillhouse.settings.options import TrainingOptions
 
 _MOMENTUM, _VARIANCE_MOMENTUM = 0.9, 0.99
 _WARM_UP = 0.05
@@ -88,16 +88,16 @@ def _is_matrix(parameter: Tensor) -> bool:
     return parameter.ndim in (2, 4) and min(parameter.shape[:2]) > 1
 
 
-def build_optimizer(parameters: list[Tensor], recipe: Recipe, bfloat16: bool) -> torch.optim.Optimizer:
-    if recipe.optimizer == "sgd":
-        return torch.optim.SGD(parameters, recipe.learning_rate, _MOMENTUM, weight_decay=recipe.weight_decay)
-    return RelativeMuon(parameters, recipe.weight_decay, bfloat16)
+def build_optimizer(parameters: list[Tensor], options: TrainingOptions, bfloat16: bool) -> torch.optim.Optimizer:
+    if options.optimizer == "sgd":
+        return torch.optim.SGD(parameters, options.learning_rate, _MOMENTUM, weight_decay=options.weight_decay)
+    return RelativeMuon(parameters, options.weight_decay, bfloat16)
 
 
-def learning_rate(recipe: Recipe, starting_error: float, progress: float, step: int) -> float:
-    if recipe.optimizer == "sgd":
-        return recipe.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+def learning_rate(options: TrainingOptions, starting_error: float, progress: float, step: int) -> float:
+    if options.optimizer == "sgd":
+        return options.learning_rate * (1 + math.cos(math.pi * progress)) / 2
     # A student that starts near the teacher has more to lose from large steps than to gain.
     pace = min(max(math.sqrt(starting_error / _USUAL_ERROR), 0.05), 2.5)
     # The first steps follow a few gradients only, however short the run.
-    return recipe.learning_rate * pace * min((step + 1) / 20, progress / _WARM_UP + 0.05, 1.0) * (1 - progress)
+    return options.learning_rate * pace * min((step + 1) / 20, progress / _WARM_UP + 0.05, 1.0) * (1 - progress)

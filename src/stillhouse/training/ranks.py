@@ -22,14 +22,14 @@ class Ranks:
     rank: int = 0
     count: int = 1
     local_rank: int = 0
-    # Decisions travel over Gloo even beside GPUs, so that agreeing never waits for the device.
+    # Decisions travel over Gloo even beside GPUs, so that a broadcast never waits for the device.
     control: Any = None
 
     @property
     def leads(self) -> bool:
         return self.rank == 0
 
-    def agree(self, decide: Callable[[], T]) -> T:
+    def broadcast(self, decide: Callable[[], T]) -> T:
         """The first rank decides, and all get its answer or its complaint."""
         if self.count == 1:
             return decide()

@@ -4,13 +4,19 @@ Each column of a kernel adds its own part to the output. A few directions carry 
 layer computes only these. A linear or pointwise layer has one column, and so this is its plain low-rank form.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from math import prod
 
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.sensitivity import Moments
+from stillhouse.cuts.cost_model import Call
+from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place, smaller_widths
+from stillhouse.cuts.sensitivity import Moments, Site, some, spread
+from stillhouse.cuts.units import channel_dim, dense_layers
+from stillhouse.graph.cost import Shapes
 from stillhouse.graph.folding import with_bias
 from stillhouse.graph.network import evaluate_node
 from stillhouse.graph.structure import Node, Ref
@@ -20,6 +26,65 @@ _NEIGHBOURS = 0.5
 # Real images wake directions that made-up ones do not: each that the weights allow gets this share of the spread.
 _UNSEEN = 0.1
 _PLAIN = {"stride": 1, "padding": 0, "dilation": 1}
+_WIDEST, _ROWS = 2048, 16384
+
+
+class Factor(Cut):
+    key = "ranks"
+
+    def find_places(self) -> dict[str, Place]:
+        # The first and last layers are cheap, and every error in them reaches the answer.
+        inner = {n.name: (n, self.shapes[n["weight"]]) for n in dense_layers(self.graph)[1:-1] if self.is_free([n])}
+        self.layers = {name: n for name, (n, shape) in inner.items() if 8 <= shape[0] <= _WIDEST / column_count(shape)}
+        self.parts: Mapping[Hashable, Moments] = {}
+        ranks = {name: smaller_widths(full_rank(inner[name][1]), self.multiple) for name in self.layers}
+        return {name: Place(depths, frozenset([name])) for name, depths in ranks.items()}
+
+    def sites(self) -> dict[Hashable, Site]:
+        return {
+            name: Site(
+                name, channel_dim(n, len(self.shapes[name])), source=n["input"], derived=partial(column_parts, n)
+            )
+            for name, n in self.layers.items()
+        }
+
+    def price(self, moments: Mapping[Hashable, Moments]) -> Errors:
+        self.parts, errors = moments, {}
+        for name, layer in self.layers.items():
+            lost = spectrum(moments[name], self.graph.tensors[layer["weight"]])
+            errors[name] = {rank: float(lost[rank:].sum()) for rank in self.places[name].depths}
+        return errors
+
+    def recost(self, node: Node, calls: list[Call], depths: Depths, shapes: Shapes) -> list[Call]:
+        if (rank := depths.get(node.name)) is None:
+            return calls
+        (whole,), (outputs, *fan_in), columns = calls, shapes[node["weight"]], column_count(shapes[node["weight"]])
+        read = whole.elements / outputs * rank
+        # Only the second layer strides across.
+        narrow = read * shapes[node["input"]][-1] / shapes[node.name][-1] if columns > 1 else read
+        return [
+            whole._replace(macs=narrow * prod(fan_in) / columns, elements=narrow, outputs_kept=1.0),
+            whole._replace(macs=read * columns * outputs, inputs_kept=1.0),
+        ]
+
+    def apply(self, draft: Draft, depths: Depths) -> Draft:
+        splits = {name: partial(self._split, rank, draft.kept.get(name)) for name, rank in depths.items()}
+        return replace(draft, splits=draft.splits | splits)
+
+    def _split(
+        self, rank: int, kept: tuple[int, Tensor] | None, layer: Node, values: dict[str, Tensor]
+    ) -> tuple[Node, Node]:
+        shape = self.shapes[layer["weight"]]
+        count = shape[0] * column_count(shape)
+        whole = self.parts.get(layer.name) or Moments(torch.zeros(count), torch.eye(count), torch.eye(shape[0]))
+        outputs = kept[1] if kept else torch.arange(shape[0])
+        gradients = whole.gradients[outputs][:, outputs]
+        if layer["input"] in values:
+            parts = column_parts(layer, values)
+            rows = some(Site(layer.name, channel_dim(layer, parts.ndim)).rows(parts), _ROWS)
+            return factored(layer, rank, spread(rows, gradients), values)
+        own = (torch.arange(0, count, shape[0])[:, None] + outputs).flatten()
+        return factored(layer, rank, Moments(whole.mean[own], whole.covariance[own][:, own], gradients), values)
 
 
 def column_count(weight_shape: Sequence[int]) -> int:

@@ -5,8 +5,11 @@ from math import log2, prod
 
 import torch
 
+from stillhouse.errors import InputError
+from stillhouse.progress import clock
 from stillhouse.settings.options import Settings
 from stillhouse.stand_ins.teacher import Teacher
+from stillhouse.training.budget import Budget
 
 # In forward passes of the teacher, for each image.
 TRAINING_COST, SYNTHESIS_COST = 3.5, 3.0
@@ -15,6 +18,7 @@ _BANK_IMAGES, _BANK_BYTES = 20_000, 192 << 20
 _WARM, _CANDIDATES = 0.25, 0.12
 # With many classes most stay empty, and one image of each of the rest would throw nearly all the candidates away.
 _FEWEST_PER_CLASS = 4
+FEWEST_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,25 @@ def fitting_batch(teacher: Teacher) -> int:
     on_gpu = device.type == "cuda"
     values = torch.cuda.get_device_properties(device).total_memory / 32 if on_gpu else 2e8
     return 2 ** _between(1, log2(values / teacher.values_per_image), 8 if on_gpu else 5)
+
+
+def schedule_for(settings: Settings, teacher: Teacher, budget: Budget, batches: tuple[int, int] | None) -> Schedule:
+    """`batches` are the sizes for training and synthesis, from an earlier run."""
+    usual = batches or (fitting_batch(teacher),) * 2
+    batch, synthesis_batch = settings.batch_size or usual[0], settings.synthesis_batch or usual[1]
+    if budget.seconds is None:
+        share = 0.0 if settings.synthesis == "none" else settings.synthesis_share
+        work = (budget.steps or 1) * batch * TRAINING_COST / (1 - share)
+    else:
+        seconds = teacher.seconds_per_image(batch)
+        least = budget.elapsed + seconds * batch * TRAINING_COST * FEWEST_STEPS * 3
+        if budget.seconds < least:
+            raise InputError(
+                f"a budget of {clock(budget.seconds)} is too short for any result from this teacher on this "
+                f"machine: give at least --budget {least * 1.3 + 1:.0f}s"
+            )
+        work = (budget.seconds - budget.elapsed) / seconds
+    return plan_schedule(settings, teacher, batch, synthesis_batch, work)
 
 
 def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_batch: int, work: float) -> Schedule:

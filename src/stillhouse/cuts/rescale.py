@@ -1,12 +1,14 @@
 """The cut that keeps every weight: the student shrinks the image itself, and all its layers see fewer positions."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import lcm, prod
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stillhouse.cuts.protocol import Cut, Depths, Draft, Place
 from stillhouse.graph.network import evaluate_node, value_shapes
 from stillhouse.graph.operators import ELEMENTWISE
 from stillhouse.graph.structure import INPUT, Graph, Node, PerImage, Ref
@@ -15,6 +17,28 @@ Size = tuple[int, int]
 
 _RESIZED = "resized"
 _SMALLEST_SHARE, _STEPS = 0.45, 14
+
+
+class Rescale(Cut):
+    """Its one place is the image, and a depth is the shorter side."""
+
+    key, reshapes = "size", True
+
+    def find_places(self) -> dict[str, Place]:
+        self.sizes = {min(size): size for size in smaller_sizes(self.graph)}
+        return {INPUT: Place(list(self.sizes), frozenset())}
+
+    def apply(self, draft: Draft, depths: Depths) -> Draft | None:
+        graph, before = rescaled(draft.graph, self.sizes[depths[INPUT]]), draft.graph.tensors
+        if graph is None or any(graph.tensors[n].shape != before[n].shape for n in before if n in self.protected):
+            return None
+        return replace(draft, graph=graph, reference=graph)
+
+    def to_record(self, depths: Depths) -> Size | None:
+        return self.sizes[depths[INPUT]] if depths else None
+
+    def from_record(self, stored: Sequence[int] | None) -> Depths:
+        return {INPUT: min(stored)} if stored else {}
 
 
 def inner_size(graph: Graph) -> Size | None:

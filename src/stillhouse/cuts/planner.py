@@ -1,0 +1,105 @@
+"""Takes cuts one at a time, by the error that each adds against the cost that it saves. It knows no kind by name."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import inf
+
+from stillhouse.cuts.cost_model import CostModel, calls_of
+from stillhouse.cuts.protocol import Cut, Errors, Plan
+from stillhouse.graph.cost import Shapes
+from stillhouse.graph.structure import Graph
+
+Move = tuple[str, str]  # A kind's key, and a place.
+
+
+@dataclass(frozen=True)
+class Offer:
+    plan: Plan
+    cost: float
+    error: float
+
+
+class Planner:
+    def __init__(
+        self, graph: Graph, shapes: Shapes, cuts: Sequence[Cut], errors: Mapping[str, Errors], costs: CostModel
+    ) -> None:
+        self.nodes, self.shapes, self.errors, self.costs = graph.by_name(), shapes, errors, costs
+        self.cuts = {cut.key: cut for cut in cuts}
+        self.calls = {name: calls_of(node, shapes) for name, node in self.nodes.items()}
+        self.touched = {
+            (key, place): cut.places[place].nodes for key, cut in self.cuts.items() for place in errors.get(key, ())
+        }
+        self.chosen: Plan = {key: {} for key in self.cuts}
+        self.gone: set[str] = set()
+
+    def plan(self, target: float, measure: CostModel | None = None) -> Offer:
+        """Cuts that bring the cost to `target` or, failing that, as low as it goes. A planner makes one plan.
+
+        With `measure`, the planner's own cost model chooses the cuts, and `measure` says when they are enough.
+        """
+        measure = measure or self.costs
+        whole, own_whole = self._cost_of(self.nodes, measure), self._cost_of(self.nodes, self.costs)
+        excess, total_error = whole - target, 0.0
+        offers = {move: list(self._offers(move)) for move in self.touched}
+        while excess > 0:
+            # Saving more than is still needed earns nothing.
+            needed = excess * own_whole / whole
+            ratios = (
+                (error / min(saving, needed), -saving, move, depth, error)
+                for move, steps in offers.items()
+                for depth, error, saving in steps
+                if saving > 0
+            )
+            ratio, _, move, depth, error = min(ratios, default=(inf, 0, ("", ""), 0, 0))
+            if ratio == inf:
+                break
+            before = self._cost_of(self.touched[move], measure)
+            self._make(move, depth)
+            total_error += error
+            excess -= before - self._cost_of(self.touched[move], measure)
+            for other, nodes in self.touched.items():
+                if not nodes.isdisjoint(self.touched[move]):
+                    offers[other] = list(self._offers(other))
+        return Offer({key: depths for key, depths in self.chosen.items() if depths}, target + excess, total_error)
+
+    def _cost_of(self, names: Iterable[str], costs: CostModel) -> float:
+        total = 0.0
+        for name in sorted(names):
+            if (calls := self.calls[name]) and name not in self.gone:
+                for key, depths in self.chosen.items():
+                    if depths:
+                        calls = self.cuts[key].recost(self.nodes[name], calls, depths, self.shapes)
+                total += sum(map(costs.of, calls))
+        return total
+
+    def _error_so_far(self, key: str, place: str) -> float:
+        return self.errors[key][place][self.chosen[key][place]] if place in self.chosen[key] else 0.0
+
+    def _offers(self, move: Move) -> Iterator[tuple[int, float, float]]:
+        """Each deeper form of a cut: its depth, the error added and the cost saved."""
+        key, place = move
+        if place in self.gone:
+            return
+        nodes, chosen = self.touched[move], self.chosen[key]
+        before = self._cost_of(nodes, self.costs)
+        if self.cuts[key].removes:
+            spent = sum(self._error_so_far(other, name) for name in sorted(nodes) for other in self.cuts)
+            yield from ((depth, max(error - spent, 0.0), before) for depth, error in self.errors[key][place].items())
+            return
+        current, spent = chosen.get(place), self._error_so_far(key, place)
+        for depth, error in self.errors[key][place].items():
+            if current is None or depth < current:
+                chosen[place] = depth
+                yield depth, error - spent, before - self._cost_of(nodes, self.costs)
+        chosen.pop(place, None)
+        if current is not None:
+            chosen[place] = current
+
+    def _make(self, move: Move, depth: int) -> None:
+        key, place = move
+        if self.cuts[key].removes:
+            self.gone |= self.touched[move]
+            for other, depths in self.chosen.items():
+                for name in () if self.cuts[other].removes else self.touched[move]:
+                    depths.pop(name, None)
+        self.chosen[key][place] = depth

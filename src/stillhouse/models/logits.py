@@ -1,0 +1,29 @@
+"""Compares logits with labels, and with other logits."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from stillhouse.models.classifier import class_logits
+
+
+def label_log_probability(logits: Tensor, labels: Tensor, multi_label: bool) -> Tensor:
+    scores = F.logsigmoid(logits) if multi_label else class_logits(logits).log_softmax(1)
+    return scores.gather(1, labels[:, None])[:, 0]
+
+
+def label_cross_entropy(logits: Tensor, labels: Tensor, multi_label: bool = False) -> Tensor:
+    return -label_log_probability(logits, labels, multi_label).mean()
+
+
+def relative_error(student: Tensor, teacher: Tensor) -> Tensor:
+    """Squared error as a share of the teacher's mean square, so that one weight suits every layer."""
+    return F.mse_loss(student, teacher) / teacher.square().mean().clamp_min(1e-12)
+
+
+def centred(logits: Tensor, multi_label: bool) -> Tensor:
+    """Without the common level, which a softmax ignores."""
+    return logits if multi_label or logits.shape[1] == 1 else logits - logits.mean(1, keepdim=True)
+
+
+def logit_error(student: Tensor, teacher: Tensor, multi_label: bool = False) -> Tensor:
+    return relative_error(centred(student, multi_label), centred(teacher, multi_label))

@@ -1,0 +1,30 @@
+"""Opens a checkpoint, which may hold the stages' own values and no other object."""
+
+from typing import Any
+
+import torch
+
+from stillhouse.cuts.students import Student
+from stillhouse.errors import InputError
+from stillhouse.graph.structure import Graph, Node, PerImage, Ref
+from stillhouse.images.bank import Bank
+from stillhouse.run.folder import RunFolder
+from stillhouse.run.prepare import StandIns
+from stillhouse.run.schedule import Schedule
+from stillhouse.run.train import Trained
+from stillhouse.stand_ins.balancing import ClassCounts
+from stillhouse.stand_ins.sampler import Sampler
+from stillhouse.training.loop import History
+
+_VALUES: list[Any] = [StandIns, Schedule, Sampler, Bank, ClassCounts, Student, Trained, History]
+_GRAPHS: list[Any] = [Graph, Node, Ref, PerImage, frozenset]
+
+
+def load_checkpoint(folder: RunFolder) -> dict[str, Any] | None:
+    if (path := folder.checkpoint_file()) is None:
+        return None
+    try:
+        with torch.serialization.safe_globals(_VALUES + _GRAPHS):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise InputError(f"the checkpoint in {folder.path} is damaged, so this run cannot go on") from error
