@@ -1,43 +1,64 @@
-"""The Python interface. Its names are those of the command line."""
+"""The Python interface. Its names are those of the command line.
+
+Each function imports its own heavy parts, so that scoring a file does not wait for the code that distils.
+"""
+
+from __future__ import annotations
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from os import PathLike
+from dataclasses import dataclass, replace
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
-from stillhouse.assessment import accuracy
-from stillhouse.assessment.datasets import open_dataset
-from stillhouse.assessment.estimate import Estimate
-from stillhouse.assessment.layers import Cuttable, cuttable
+from stillhouse.assessment.accuracy import Scores, score
+from stillhouse.assessment.datasets import Targets, open_dataset
+from stillhouse.assessment.inference import Model
+from stillhouse.assessment.predictions import Prediction, classify
 from stillhouse.errors import InputError
 from stillhouse.graph.cost import count_macs, count_parameters
 from stillhouse.graph.network import Network
-from stillhouse.images.files import PictureSet, find_pictures
+from stillhouse.images.files import Images, open_pictures
 from stillhouse.models.classifier import Description
-from stillhouse.models.loading import ModelSpec, divide_options, load_scorer, load_teacher
-from stillhouse.models.storage import load_classifier
-from stillhouse.run.exports import Exported, export_run
-from stillhouse.run.folder import ONNX_FILE, REPORT_FILE
-from stillhouse.run.job import run_job
+from stillhouse.models.storage import file_inside, load_classifier
+from stillhouse.progress import Progress
+from stillhouse.run.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, read_record
 from stillhouse.settings.options import Settings, TeacherOptions, validated
 from stillhouse.settings.presets import resolve_settings
-from stillhouse.stand_ins.statistics import remembered_inputs
+
+if TYPE_CHECKING:
+    from stillhouse.assessment.estimate import Estimate
+    from stillhouse.assessment.layers import Cuttable
+    from stillhouse.models.loading import ModelSpec
+    from stillhouse.run.exports import Exported
 
 AnyPath = str | PathLike[str]
+AnyModel = AnyPath | nn.Module
 
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run. `record` is its `run.json`."""
+    """A finished run. `record` is its `run.json`. It serves wherever its folder does."""
 
     path: Path
     record: dict[str, Any]
     min_agreement: float | None = None
+
+    def __fspath__(self) -> str:
+        return fspath(self.path)
+
+    def __repr__(self) -> str:
+        estimate = self.estimate
+        return (
+            f"<Run {self.path}: {self.speedup:.2f}x as fast, {estimate.verdict}, agreement {estimate.agreement:.0f}%>"
+        )
+
+    @property
+    def speedup(self) -> float:
+        """How many times faster than the teacher the student was measured to be."""
+        return self.record["speedup"]
 
     @property
     def onnx(self) -> Path:
@@ -49,6 +70,8 @@ class Run:
 
     @property
     def estimate(self) -> Estimate:
+        from stillhouse.assessment.estimate import Estimate
+
         return Estimate(**self.record["estimate"])
 
     @property
@@ -56,20 +79,38 @@ class Run:
         return self.estimate.low >= (self.min_agreement or 0)
 
 
-def distill(teacher: ModelSpec, *, out: AnyPath, config: AnyPath | None = None, **options: Any) -> Run:
+def _spec(model: AnyModel) -> ModelSpec:
+    if not isinstance(model, str | PathLike | nn.Module):
+        raise InputError(f"a model is a name, a path, a Run or a module, not {type(model).__name__}")
+    return model if isinstance(model, str | nn.Module) else Path(model)
+
+
+def _as_shipped(model: AnyModel) -> ModelSpec:
+    """A finished run stands for its ONNX file, whose answers are the ones that count."""
+    spec = _spec(model)
+    if isinstance(spec, nn.Module) or not Path(spec, RECORD_FILE).is_file():
+        return spec
+    read_record(Path(spec))  # Refuses a run from a later release.
+    return file_inside(Path(spec), ONNX_FILE)
+
+
+def distill(teacher: AnyModel, *, out: AnyPath, config: AnyPath | None = None, **options: Any) -> Run:
     """Make a student of `teacher` in the folder `out`. The options are those of `stillhouse distill`.
 
     `teacher` and `student` may be modules, and come back unchanged. Raises `InputError` where the input is at fault.
     """
+    options = {name: value.path if isinstance(value, Run) else value for name, value in options.items()}
     started, student = time.monotonic(), options.get("student")
     if student is not None:
         options["student"] = type(student).__name__ if isinstance(student, nn.Module) else str(student)
     settings = resolve_settings(options, Path(config) if config else None)
-    return distill_with(teacher, student, Path(out), settings, started)
+    return distill_with(_spec(teacher), student, Path(out), settings, started)
 
 
 def distill_with(teacher: ModelSpec, student: ModelSpec | None, out: Path, settings: Settings, started: float) -> Run:
     """`started` is the `time.monotonic()` from which the budget counts."""
+    from stillhouse.run.job import run_job
+
     record = run_job(teacher, settings.student if student is None else student, out, settings, started)
     return Run(out, record, settings.min_agreement)
 
@@ -80,62 +121,66 @@ def load(run: AnyPath) -> nn.Module:
 
 
 def evaluate(
-    model: ModelSpec,
-    data: AnyPath,
+    model: AnyModel,
+    data: Images,
     *,
-    teacher: ModelSpec | None = None,
+    targets: Targets | None = None,
+    teacher: AnyModel | None = None,
     teacher_weights: AnyPath | None = None,
+    ignore_labels: bool = False,
+    quiet: bool = False,
     **options: Any,
-) -> accuracy.Scores:
-    """Score `model` on labelled images, or against `teacher` on any. The options go to whichever needs them."""
-    given = validated(TeacherOptions, options)
+) -> Scores:
+    """Score `model` on labelled images, or against `teacher` on any. The options go to whichever needs them.
+
+    `targets` gives the class of each image in memory, by index or name. (`labels` names the model's classes.)
+    """
+    from stillhouse.models.loading import divide_options, load_scorer
+
+    if ignore_labels and teacher is None:
+        raise InputError("--ignore-labels leaves only agreement to measure: give --teacher")
+    _check_class_names(options.get("labels"))
+    spec, given, reference = _as_shipped(model), validated(TeacherOptions, options), None
     if teacher is not None:
-        given, for_teacher = divide_options(model, teacher, given, Path(teacher_weights) if teacher_weights else None)
-    scorer, description = load_scorer(model, given)
-    dataset = open_dataset(Path(data), description, labels_needed=teacher is None)
-    taught = None
-    if teacher is not None:
-        teacher_scorer, teacher_description = load_scorer(teacher, for_teacher)
-        if teacher_description.logits != description.logits:
-            raise InputError(f"the model has {description.logits} outputs and the teacher {teacher_description.logits}")
-        taught = accuracy.run_model(teacher_scorer, teacher_description, dataset.pictures)
-    return accuracy.score(
-        accuracy.run_model(scorer, description, dataset.pictures), dataset.labels, taught, description
-    )
+        teacher_spec, weights = _as_shipped(teacher), Path(teacher_weights) if teacher_weights else None
+        given, for_teacher = divide_options(spec, teacher_spec, given, weights)
+        reference = Model(*load_scorer(teacher_spec, for_teacher))
+    scored = Model(*load_scorer(spec, given))
+    if reference:
+        scored = Model(scored.logits_of, _with_shared_classes(scored.description, reference.description))
+    dataset = open_dataset(data, targets, scored.description, teacher is None, ignore_labels)
+    with Progress(quiet) as progress:
+        if dataset.note:
+            progress.note(dataset.note)
+        return score(scored, reference, dataset, progress)
 
 
-@dataclass(frozen=True)
-class Guess:
-    label: str
-    index: int
-    probability: float
+def _check_class_names(labels: Any) -> None:
+    if hasattr(labels, "__iter__") and not all(isinstance(name, str) for name in labels):
+        raise InputError("labels= names the model's classes: give the class of each image as targets=")
 
 
-@dataclass(frozen=True)
-class Prediction:
-    """The likeliest class, and in `top` the likeliest few."""
-
-    image: str
-    label: str
-    index: int
-    probability: float
-    top: list[Guess]
+def _with_shared_classes(model: Description, teacher: Description) -> Description:
+    """Answers are compared by index, so both models must number their classes alike."""
+    if model.logits != teacher.logits:
+        raise InputError(f"the model has {model.logits} outputs and the teacher {teacher.logits}")
+    if model.classes != teacher.classes and sorted(model.classes or ()) == sorted(teacher.classes or ()):
+        raise InputError("the model and the teacher have the same class names in different orders")
+    return replace(model, classes=model.classes or teacher.classes)
 
 
-def predict(model: ModelSpec, images: AnyPath | Sequence[AnyPath], *, top: int = 5, **options: Any) -> list[Prediction]:
-    """Classify image files, or folders of them, with the model's own resizing and cropping."""
-    paths = [Path(images)] if isinstance(images, str | PathLike) else [Path(each) for each in images]
-    files = [file for path in paths for file in (find_pictures(path) if path.is_dir() else [path])]
-    if not files or top < 1:
-        raise InputError("there are no images to classify" if not files else "--top is at least 1")
-    scorer, description = load_scorer(model, validated(TeacherOptions, options))
-    probabilities = description.probabilities(accuracy.run_model(scorer, description, PictureSet(files)))
-    best, names = torch.topk(probabilities, min(top, description.class_count)), description.class_names
-    predictions = []
-    for file, values, indices in zip(files, best.values.tolist(), best.indices.tolist(), strict=True):
-        guesses = [Guess(names[index], index, round(value, 6)) for value, index in zip(values, indices, strict=True)]
-        predictions.append(Prediction(str(file), guesses[0].label, guesses[0].index, guesses[0].probability, guesses))
-    return predictions
+def predict(model: AnyModel, images: Images, *, top: int = 5, quiet: bool = False, **options: Any) -> list[Prediction]:
+    """Classify image files, folders, an `.npz` or images in memory, with the model's own resizing and cropping."""
+    from stillhouse.models.loading import load_scorer
+
+    if top < 1:
+        raise InputError("--top is at least 1")
+    if isinstance(images, str | PathLike) and Path(images).suffix.lower() != ".npz":
+        images = [images]
+    classifier = Model(*load_scorer(_as_shipped(model), validated(TeacherOptions, options)))
+    pictures = open_pictures(images, in_order=True, for_grey_model=classifier.description.input_shape[0] == 1)
+    with Progress(quiet or len(pictures) == 1) as progress:
+        return classify(classifier, pictures, top, progress)
 
 
 @dataclass(frozen=True)
@@ -147,9 +192,13 @@ class Inspection:
     cuttable: Cuttable
 
 
-def inspect(teacher: ModelSpec, **options: Any) -> Inspection:
+def inspect(teacher: AnyModel, **options: Any) -> Inspection:
     """What was understood of a teacher: its input, classes and cost, and what can be cut."""
-    classifier = load_teacher(teacher, validated(TeacherOptions, options))
+    from stillhouse.assessment.layers import cuttable
+    from stillhouse.models.loading import load_teacher
+    from stillhouse.stand_ins.statistics import remembered_inputs
+
+    classifier = load_teacher(_spec(teacher), validated(TeacherOptions, options))
     graph = classifier.graph
     return Inspection(
         classifier.description,
@@ -170,4 +219,6 @@ def export(
     out: AnyPath | None = None,
 ) -> Exported:
     """Write another ONNX file of a run's student, and measure it against `student.onnx`."""
+    from stillhouse.run.exports import export_run
+
     return export_run(Path(run), int8, opset, batch, like_teacher, Path(out) if out else None)

@@ -1,5 +1,6 @@
 """The command line. Commands import their work when they run, so that `--help` needs no PyTorch."""
 
+import io
 import json as json_module
 import sys
 import time
@@ -30,9 +31,13 @@ def _given(options: TeacherOptions | None) -> dict[str, Any]:
     return {name: getattr(options, name) for name in options.model_fields_set} if options else {}
 
 
-def _show(lines: list[str]) -> None:
+def _printable(lines: list[str]) -> str:
     # A class name must not steer the terminal.
-    print("\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line).rstrip() for line in lines))
+    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in line).rstrip() for line in lines)
+
+
+def _show(lines: list[str]) -> None:
+    print(_printable(lines))
 
 
 def _show_json(value: Any) -> None:
@@ -79,7 +84,9 @@ def evaluate(
     *,
     teacher: str | None = None,
     teacher_weights: Path | None = None,
+    ignore_labels: Switch = False,
     json: Switch = False,
+    quiet: Switch = False,
     options: ModelOptions = None,
 ) -> None:
     """Score a model on images that you hold.
@@ -89,27 +96,46 @@ def evaluate(
         data: Class folders, a folder with a CSV of labels, or an .npz. With --teacher, labels are optional.
         teacher: Also measure agreement with this model.
         teacher_weights: The weights of --teacher, where --weights are those of MODEL.
+        ignore_labels: Measure only agreement, whatever the folders are called.
         json: Print JSON.
+        quiet: Show no progress.
     """
     from stillhouse import api, summaries
 
-    scores = api.evaluate(model, data, teacher=teacher, teacher_weights=teacher_weights, **_given(options))
+    scores = api.evaluate(
+        model,
+        data,
+        teacher=teacher,
+        teacher_weights=teacher_weights,
+        ignore_labels=ignore_labels,
+        quiet=quiet,
+        **_given(options),
+    )
     _show_json(scores) if json else _show(summaries.of_scores(scores))
 
 
 @app.command
-def predict(model: str, /, *images: Path, top: int = 5, json: Switch = False, options: ModelOptions = None) -> None:
+def predict(
+    model: str,
+    /,
+    *images: Path,
+    top: int = 5,
+    json: Switch = False,
+    quiet: Switch = False,
+    options: ModelOptions = None,
+) -> None:
     """Classify image files.
 
     Args:
         model: A run, an ONNX file, or a teacher in any form.
-        images: Image files, or folders of them.
+        images: Image files, folders of them, or one .npz.
         top: How many classes to show for each.
         json: Print JSON.
+        quiet: Show no progress.
     """
     from stillhouse import api, summaries
 
-    predictions = api.predict(model, images, top=top, **_given(options))
+    predictions = api.predict(model, images[0] if len(images) == 1 else images, top=top, quiet=quiet, **_given(options))
     _show_json(predictions) if json else _show(summaries.of_predictions(predictions))
 
 
@@ -173,6 +199,10 @@ def demo(*, out: Path = Path("stillhouse-demo"), budget: str = "2m") -> None:
 
 def run(arguments: list[str]) -> int:
     """The exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Class names and paths can hold characters that the terminal's encoding lacks.
+            stream.reconfigure(errors="backslashreplace")
     try:
         return app(arguments, exit_on_error=False, print_error=False) or 0
     except CycloptsError as error:
@@ -185,7 +215,7 @@ def run(arguments: list[str]) -> int:
         status, message = 1, f"{error}. If a run was under way, mend that and add --resume"
     except KeyboardInterrupt:
         status, message = 130, "interrupted. If a run was under way, add --resume to go on with it"
-    print(f"stillhouse: {message}", file=sys.stderr)
+    print(_printable(f"stillhouse: {message}".split("\n")), file=sys.stderr)
     return status
 
 

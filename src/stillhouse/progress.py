@@ -20,7 +20,9 @@ class Progress:
 
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._status = Status("", console=self._console) if self._console.is_terminal and not quiet else None
+        spinner = "line" if self._console.options.ascii_only else "dots"
+        live = self._console.is_terminal and not quiet
+        self._status = Status("", console=self._console, spinner=spinner) if live else None
         self._phase, self._printed = "", 0.0
 
     def __enter__(self) -> "Progress":

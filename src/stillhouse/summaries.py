@@ -1,10 +1,15 @@
 """Results as lines of text for the terminal."""
 
-from collections.abc import Sequence
+from __future__ import annotations
 
-from stillhouse.api import Inspection, Prediction, Run
-from stillhouse.assessment.accuracy import Scores
-from stillhouse.run.exports import Exported
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stillhouse.api import Inspection, Run
+    from stillhouse.assessment.accuracy import Scores
+    from stillhouse.assessment.predictions import Prediction
+    from stillhouse.run.exports import Exported
 
 _MOST_NAMES = 10
 
@@ -68,7 +73,7 @@ def of_scores(scores: Scores) -> list[str]:
         rows.append(
             [f"{each.name} ({each.images})", f"{each.top1:.2f}", f"{each.interval.low:.1f} to {each.interval.high:.1f}"]
         )
-    return _table(rows)
+    return [f"Labels: {scores.labels}", "", *_table(rows)] if scores.labels else _table(rows)
 
 
 def of_predictions(predictions: list[Prediction]) -> list[str]:

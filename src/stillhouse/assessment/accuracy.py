@@ -1,16 +1,23 @@
 """Scores a model on images that the user holds."""
 
+import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import prod
+from statistics import NormalDist
 
 import numpy as np
 import torch
-from scipy.stats import binomtest
 from torch import Tensor
 
+from stillhouse.assessment.datasets import Dataset
+from stillhouse.assessment.inference import Model, likeliest, logits_in_batches
 from stillhouse.images.files import PictureSet
 from stillhouse.models.classifier import Description, class_logits
+from stillhouse.progress import Progress
+
+_Z = NormalDist().inv_cdf(0.975)
+_WORST_SHOWN = 5
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class ClassScore:
 
 @dataclass(frozen=True)
 class Scores:
-    """Percentages. A figure is None where the data cannot give it."""
+    """Percentages. A figure is None where the data cannot give it. `labels` says how they were matched."""
 
     images: int
     top1: float | None
@@ -40,17 +47,13 @@ class Scores:
     teacher_top1: float | None
     intervals: dict[str, Interval]
     worst_classes: list[ClassScore]
+    labels: str | None = None
 
 
 def run_model(model: Callable[[Tensor], Tensor], description: Description, pictures: PictureSet) -> Tensor:
-    """The logits of every image. An unreadable one is an error: leaving it out would change the score."""
-    batch = max(1, min(256, 2**21 // prod(description.input_shape)))
-    logits = []
-    with torch.no_grad():
-        for indices in torch.arange(len(pictures)).split(batch):
-            images = [description.framing.apply(pictures.read(i), description.input_shape) for i in indices.tolist()]
-            logits.append(model((torch.stack(images) / 255).contiguous(memory_format=torch.channels_last)))
-    return torch.cat(logits)
+    """The logits of every image, for a set small enough that they fit in memory."""
+    batches = logits_in_batches([Model(model, description)], pictures, Progress(quiet=True), "")
+    return torch.cat([logits for _, (logits,) in batches])
 
 
 def agreeing(logits: Tensor, others: Tensor, multi_label: bool) -> Tensor:
@@ -60,35 +63,60 @@ def agreeing(logits: Tensor, others: Tensor, multi_label: bool) -> Tensor:
     return class_logits(logits).argmax(1) == class_logits(others).argmax(1)
 
 
-def _percent(hits: Tensor) -> tuple[float, Interval]:
-    low, high = binomtest(int(hits.sum()), len(hits)).proportion_ci(method="wilson")
-    return round(100 * int(hits.sum()) / len(hits), 2), Interval(round(100 * low, 2), round(100 * high, 2))
+def _percent(hits: int, count: int) -> float:
+    return round(100 * hits / count, 2)
 
 
-def score(logits: Tensor, labels: np.ndarray | None, teacher: Tensor | None, description: Description) -> Scores:
-    hits: dict[str, Tensor] = {}
-    by_class: list[ClassScore] = []
-    if teacher is not None:
-        hits["agreement"] = agreeing(logits, teacher, description.multi_label)
-    if labels is not None:
-        truth = torch.from_numpy(labels)
-        if truth.ndim == 1:
-            truth = truth[:, None] == torch.arange(description.class_count)
+def _interval(hits: int, count: int) -> Interval:
+    centre = (hits + _Z**2 / 2) / (count + _Z**2)
+    reach = _Z * math.sqrt(hits * (count - hits) / count + _Z**2 / 4) / (count + _Z**2)
+    return Interval(round(100 * max(0.0, centre - reach), 2), round(100 * (centre + reach), 2))
 
-        def within(top: int, scores: Tensor) -> Tensor:
-            return truth.gather(1, class_logits(scores).topk(top).indices).any(1)
 
-        hits["top1"] = within(1, logits)
+def _are_right(guesses: Tensor, truth: np.ndarray) -> np.ndarray:
+    """For each image and guess. The truth is a class an image, or a row of 0s and 1s."""
+    return guesses.numpy() == truth[:, None] if truth.ndim == 1 else np.take_along_axis(truth, guesses.numpy(), 1)
+
+
+def _by_class(truth: np.ndarray, classes: int) -> np.ndarray:
+    return np.bincount(truth, minlength=classes) if truth.ndim == 1 else truth.sum(0)
+
+
+def score(model: Model, teacher: Model | None, dataset: Dataset, progress: Progress) -> Scores:
+    """Keeps only counts, so that memory does not grow with images × classes."""
+    description, count, labels = model.description, len(dataset.pictures), dataset.labels
+    hits: Counter[str] = Counter()
+    right = np.zeros(count, bool)
+    models = [model, teacher] if teacher else [model]
+    for images, (logits, *taught) in logits_in_batches(models, dataset.pictures, progress, "evaluating"):
+        if taught:
+            hits["agreement"] += int(agreeing(logits, taught[0], description.multi_label).sum())
+        if labels is None:
+            continue
+        truth = labels.classes[images]
+        guesses = _are_right(likeliest(logits, 5), truth)
+        right[images] = guesses[:, 0]
+        hits["top1"] += int(guesses[:, 0].sum())
         if description.class_count > 5:
-            hits["top5"] = within(5, logits)
-        if teacher is not None:
-            hits["teacher_top1"] = within(1, teacher)
-        for name, members in zip(description.class_names, truth.T, strict=True):
-            if members.any():
-                by_class.append(ClassScore(name, int(members.sum()), *_percent(hits["top1"][members])))
-    figures = {name: _percent(values) for name, values in hits.items()}
-    top1, top5, agreement, teacher_top1 = (
-        figures[name][0] if name in figures else None for name in ("top1", "top5", "agreement", "teacher_top1")
+            hits["top5"] += int(guesses.any(1).sum())
+        if taught:
+            hits["teacher_top1"] += int(_are_right(likeliest(taught[0], 1), truth).sum())
+    figures = {name: _percent(value, count) for name, value in hits.items()}
+    return Scores(
+        count,
+        figures.get("top1"),
+        figures.get("top5"),
+        figures.get("agreement"),
+        figures.get("teacher_top1"),
+        {name: _interval(value, count) for name, value in hits.items()},
+        _worst_classes(labels.classes, right, description) if labels else [],
+        labels.explanation if labels else None,
     )
-    worst = sorted(by_class, key=lambda each: (each.top1, -each.images))[:5]
-    return Scores(len(logits), top1, top5, agreement, teacher_top1, {n: f[1] for n, f in figures.items()}, worst)
+
+
+def _worst_classes(truth: np.ndarray, right: np.ndarray, description: Description) -> list[ClassScore]:
+    images, hits = (_by_class(each, description.class_count).tolist() for each in (truth, truth[right]))
+    present = [index for index, count in enumerate(images) if count]
+    worst = sorted(present, key=lambda index: (hits[index] / images[index], -images[index]))[:_WORST_SHOWN]
+    names = description.class_names
+    return [ClassScore(names[i], images[i], _percent(hits[i], images[i]), _interval(hits[i], images[i])) for i in worst]

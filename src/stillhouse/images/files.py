@@ -1,16 +1,19 @@
-"""Image files and `.npz` sets, as people have them."""
+"""Sets of images as people have them: folders, `.npz` files, or in memory."""
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
+from torch import Tensor
 
 from stillhouse.errors import InputError, first_line
-from stillhouse.limits import MAX_PICTURE_PIXELS
+from stillhouse.images.archives import StoredImages, open_images
+from stillhouse.images.arrays import as_batch, as_picture
+from stillhouse.images.pixels import check_pixel_count, upright_rgb
 
 # HEIC is listed although Pillow needs a plugin for it: such a file is then reported, not passed over as a stray.
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic", ".heif"} | {
@@ -18,6 +21,11 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", 
     ".pgm",
 }
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
+_UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+
+_Source = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+Images = _Source | Iterable[_Source]
+_Item = Path | Image.Image | np.ndarray
 
 
 def is_hidden(name: str) -> bool:
@@ -42,58 +50,76 @@ def find_pictures(folder: Path) -> Iterator[Path]:
 def read_picture(path: Path, at_least: int | None = None) -> Image.Image:
     """Upright, RGB, and on white where it was transparent. With `at_least`, a JPEG may decode smaller and faster."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with Image.open(path, formats=_FORMATS) as file:
-                if file.width * file.height > MAX_PICTURE_PIXELS:
-                    raise ValueError(f"it has more than {MAX_PICTURE_PIXELS:,} pixels, which is the limit")
-                if at_least:
-                    file.draft(None, (at_least, at_least))
-                picture = ImageOps.exif_transpose(file)
-        if picture.mode.startswith("I"):
-            picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
-        if picture.mode == "F":
-            raise ValueError("its pixels are floating-point numbers, whose range is unknown")
-        if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return picture.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
+            check_pixel_count(file.height, file.width)
+            if at_least:
+                file.draft(None, (at_least, at_least))
+            return upright_rgb(file)
+    except _UNREADABLE as error:
         raise InputError(f"cannot read the image {path}: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
 class PictureSet:
-    """Files, or an N × H × W (× 3) array of bytes."""
+    """Each item is a file, a Pillow image, or an H × W (× C) array."""
 
-    items: list[Path] | np.ndarray
+    items: Sequence[_Item] | np.ndarray | StoredImages
 
     def __len__(self) -> int:
         return len(self.items)
 
+    def name(self, index: int) -> str:
+        """A file's path, or else the image's place in the set."""
+        item = self.items[index] if isinstance(self.items, Sequence) else None
+        return str(item if isinstance(item, Path) else index)
+
     def read(self, index: int, at_least: int | None = None) -> Image.Image:
         item = self.items[index]
-        return read_picture(item, at_least) if isinstance(item, Path) else Image.fromarray(item).convert("RGB")
+        if isinstance(item, Path):
+            return read_picture(item, at_least)
+        try:
+            return upright_rgb(item if isinstance(item, Image.Image) else as_picture(item))
+        except _UNREADABLE as error:
+            raise InputError(f"cannot read image {index}: {first_line(error)}") from error
+        except (AssertionError, AttributeError) as error:
+            # How Pillow fails on an image that left its `with` block unread.
+            raise InputError(f"cannot read image {index}: its file was closed before it was loaded") from error
 
 
-def read_array(path: Path, key: str) -> np.ndarray | None:
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            return arrays.get(key)
-    except Exception as error:
-        raise InputError(f"cannot read {key!r} from {path}: {first_line(error)}") from error
+def pictures_in(folder: Path) -> list[Path]:
+    if files := list(find_pictures(folder)):
+        return files
+    raise InputError(f"the folder {folder} holds no images")
 
 
-def open_pictures(path: Path) -> PictureSet:
-    """The images of a folder or an `.npz`, without any labels."""
+def open_pictures(images: Images, *, in_order: bool = False, for_grey_model: bool = False) -> PictureSet:
+    """A folder, an `.npz`, an image or a batch in memory, or a list of images, image files and folders.
+
+    A caller that reads `in_order` can have a compressed `.npz` of any size.
+    """
+    if isinstance(images, np.ndarray | Tensor):
+        return PictureSet(as_batch(images, for_grey_model))
+    if not isinstance(images, str | os.PathLike):
+        sources = images if isinstance(images, Iterable) else [images]
+        if items := [item for source in sources for item in _items_of(source)]:
+            return PictureSet(items)
+        raise InputError("there are no images")
+    path = Path(images)
     if path.is_dir():
-        if files := list(find_pictures(path)):
-            return PictureSet(files)
-        raise InputError(f"the folder {path} holds no images")
+        return PictureSet(pictures_in(path))
     if not path.is_file() or path.suffix.lower() != ".npz":
         raise InputError(f"{path} {'is neither a folder nor an .npz file' if path.exists() else 'does not exist'}")
-    images = read_array(path, "images")
-    if images is None or images.size == 0:
-        raise InputError(f"{path} holds no images: it needs an array called 'images'")
-    if images.dtype != np.uint8 or images.ndim < 3 or images.shape[3:] not in ((), (1,), (3,)):
-        raise InputError(f"the images in {path} are {images.dtype} {images.shape}, not uint8 N x H x W x 3 (or 1)")
-    return PictureSet(images[..., 0] if images.shape[3:] == (1,) else images)
+    return PictureSet(open_images(path, in_order))
+
+
+def _items_of(source: object) -> Iterable[_Item]:
+    if isinstance(source, Image.Image):
+        return [source]
+    if isinstance(source, np.ndarray | Tensor):
+        return as_batch(source, for_grey_model=False)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"an image is a path, a Pillow image, an array or a tensor, not {type(source).__name__}")
+    path = Path(source)
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    return pictures_in(path) if path.is_dir() else [path]
