@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 from stillhouse.errors import InputError
 from stillhouse.settings.text import read_text
 
-_INDEX = r"""["']?(?P<index>\d{1,9})["']?"""
+_INDEX = r"""["']?(?P<index>\d{1,9})(?:\.0)?["']?"""
 _MARK = r" *[,;:=|\t]\s*| +- +"
 _INDEX_FIRST = re.compile(rf"{_INDEX}(?:(?P<mark>{_MARK}|[.)]\s+)|\s+)(?P<name>.+)")
 _INDEX_LAST = re.compile(rf"(?P<name>.*?\S)(?:(?P<mark>{_MARK})|\s+){_INDEX}")
+_NAME_HEADING = re.compile(r"((class|label|display)[ _]?)?name|label|class|category", re.IGNORECASE)
 _LITERAL = re.compile(r"""\{|\[\s*(["'\[{]|\d+\s*,)""")
 _REMEDY = "If the numbers are part of the names, write the names as a JSON list"
 
@@ -50,7 +51,7 @@ def _from_literal(value: Any, path: Path) -> tuple[str, ...]:
             return " ".join(entry)
         if not isinstance(entry, str | int):
             raise InputError(f"{path} should hold a list of class names, or a mapping between indices and names")
-        return str(entry)
+        return str(entry).strip()
 
     if not isinstance(value, dict):
         return tuple(map(name_of, value if isinstance(value, list) else [None]))
@@ -93,11 +94,24 @@ def _indexed(lines: list[str], pattern: re.Pattern[str], path: Path) -> list[_En
             return []
     if None in matches[start:]:
         raise InputError(f"{path}: {lines[matches.index(None, start)]!r} has no index, though others do. {_REMEDY}")
-    if start and (mark := (found[0]["mark"] or "").strip(" ")) in (",", ";", "\t"):
-        heading = next(csv.reader([lines[start - 1][: csv.field_size_limit()]], delimiter=mark))
-        if len(heading) > 2:
-            raise InputError(f"{path} has {len(heading)} columns: keep only the indices and the names")
+    if start and pattern is _INDEX_FIRST and (mark := (found[0]["mark"] or "").strip(" ")) in (",", ";", "\t"):
+        names = _name_column(lines[start - 1 :], mark, path)
+        return [_Entry(entry.number, name) for entry, name in zip(entries, names, strict=True)] if names else entries
     return entries
+
+
+def _name_column(lines: list[str], delimiter: str, path: Path) -> list[str] | None:
+    """The names in a table that has a heading and more than two columns."""
+    try:
+        heading, *rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines)
+    except csv.Error as error:
+        raise InputError(f"{path} is not valid CSV: {error}") from error
+    if len(heading) <= 2:
+        return None
+    columns = [place for place, title in enumerate(heading) if place and _NAME_HEADING.fullmatch(title.strip())]
+    if len(columns) != 1 or not all(columns[0] < len(row) <= len(heading) for row in rows):
+        raise InputError(f"{path} has {len(heading)} columns: keep only the indices and the names")
+    return [row[columns[0]].strip() for row in rows]
 
 
 def _counts_up(entries: list[_Entry]) -> bool:
