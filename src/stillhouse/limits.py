@@ -19,4 +19,8 @@ def check_input_shape(shape: tuple[int, int, int]) -> None:
 
 def check_model_size(size: int) -> None:
     if size > MAX_MODEL_BYTES:
-        raise InputError(f"the teacher has {size / 1e9:.1f} GB of weights, and the limit is 2 GB, as for one ONNX file")
+        raise model_too_large(f"{size / 1e9:.1f}")
+
+
+def model_too_large(gigabytes: str) -> InputError:
+    return InputError(f"the model has {gigabytes} GB of weights, and the limit is 2 GB, as for one ONNX file")

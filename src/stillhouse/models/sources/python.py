@@ -13,8 +13,10 @@ from torch import nn
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.models import architectures
+from stillhouse.models.checkpoint import Checkpoint
+from stillhouse.models.sizing import built_within_limit, check_file
 from stillhouse.models.source import Source
-from stillhouse.models.weights import build_to_fit, load_into, read_weights
+from stillhouse.models.weights import build_to_fit, load_into
 
 
 def builtin_module(name: str, classes: int, channels: int) -> nn.Module:
@@ -27,10 +29,10 @@ def builtin_module(name: str, classes: int, channels: int) -> nn.Module:
     return module
 
 
-def builtin_teacher(name: str, weights: Path | None) -> Source:
-    if weights is None:
+def builtin_teacher(name: str, checkpoint: Checkpoint | None) -> Source:
+    if checkpoint is None:
         raise InputError(f"builtin:{name} is an architecture only: give its trained weights with --weights")
-    module, _, channels = build_to_fit(lambda classes, channels: builtin_module(name, classes, channels), weights)
+    module, channels = build_to_fit(lambda classes, channels: builtin_module(name, classes, channels), checkpoint)
     return Source(module, input_shape=(3, 32, 32) if channels == 3 else None)
 
 
@@ -60,18 +62,23 @@ def factory_module(spec: str) -> nn.Module:
                 found.loader.exec_module(code)
             else:
                 code = importlib.import_module(home)
-            module = getattr(code, name)()
+            return built_within_limit(lambda: _checked(getattr(code, name)(), spec))
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(f"could not build {spec}: {type(error).__name__}: {first_line(error)}") from error
-    if not isinstance(module, nn.Module):
-        raise InputError(f"{spec} returned a {type(module).__name__}, not a torch.nn.Module")
-    return module
 
 
-def factory_teacher(spec: str, weights: Path | None) -> Source:
-    if weights is None:
+def _checked(built: object, spec: str) -> nn.Module:
+    if not isinstance(built, nn.Module):
+        raise InputError(f"{spec} returned a {type(built).__name__}, not a torch.nn.Module")
+    return built
+
+
+def factory_teacher(spec: str, checkpoint: Checkpoint | None) -> Source:
+    if checkpoint is None:
         raise InputError(f"{spec} needs its trained weights: give them with --weights")
-    return Source(load_into(factory_module(spec), read_weights(weights), weights))
+    return Source(load_into(factory_module(spec), checkpoint))
 
 
 def pickled_teacher(path: Path, trust: bool) -> Source:
@@ -81,6 +88,7 @@ def pickled_teacher(path: Path, trust: bool) -> Source:
             f"opening {path} as a whole model could run code that is hidden in it: add --trust if you trust its "
             "author. If it holds only weights, name the architecture as TEACHER and give the file with --weights"
         )
+    check_file(path)
     try:
         if path.suffix == ".pt2":
             program = torch.export.load(path).module()
