@@ -13,9 +13,11 @@ from stillhouse.cuts.drop import Drop
 from stillhouse.cuts.factor import Factor
 from stillhouse.cuts.planner import Offer, Planner
 from stillhouse.cuts.protocol import Cut, Draft, Errors, Plan
+from stillhouse.cuts.quantise import Quantise
 from stillhouse.cuts.rescale import Rescale
 from stillhouse.cuts.sensitivity import measure
 from stillhouse.cuts.thin import Thin
+from stillhouse.cuts.tokens import Tokens
 from stillhouse.errors import InputError
 from stillhouse.graph.cost import Shapes
 from stillhouse.graph.hardware import Hardware
@@ -24,7 +26,7 @@ from stillhouse.graph.structure import Graph
 from stillhouse.models.logits import logit_error
 
 # In the order in which they apply.
-KINDS: tuple[type[Cut], ...] = (Rescale, Thin, Factor, Drop)
+KINDS: tuple[type[Cut], ...] = (Rescale, Tokens, Thin, Factor, Drop, Quantise)
 _EVEN_SIDE = 80
 
 Kind = TypeVar("Kind", bound=Cut)

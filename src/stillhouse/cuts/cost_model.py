@@ -1,18 +1,20 @@
-"""What a node costs: in MACs, or in seconds at rates measured on the target with small chains of one operator."""
+"""What a node costs: in MACs, or in seconds at rates measured on the target with small chains of one layer."""
 
 from dataclasses import dataclass
 from math import prod
 from typing import NamedTuple
 
-import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+import torch
 
 from stillhouse.graph.cost import Shapes, node_macs
-from stillhouse.graph.structure import Node
+from stillhouse.graph.structure import INPUT, Graph, Node, PerImage, Ref
+from stillhouse.runtime.onnx_file import outline_to_onnx
 from stillhouse.runtime.target import Target
 
 _LENGTH = 16
 _FREE = frozenset({"reshape", "relu", "hardtanh", "relu6"})  # A runtime fuses these away.
+# In MACs of its own kind: reading a weight from memory, which a layer with few positions waits for.
+_WEIGHT = 6.0
 
 
 class Call(NamedTuple):
@@ -20,61 +22,61 @@ class Call(NamedTuple):
 
     macs: float
     elements: float
-    depthwise: bool
+    weights: float
+    kind: str  # "dense", "depthwise" or "linear".
+    int8: bool = False
     inputs_kept: float = 1.0
     outputs_kept: float = 1.0
 
 
 def calls_of(node: Node, shapes: Shapes) -> list[Call]:
-    grouped = node.op == "conv2d" and node.args["groups"] > 1
-    return [] if node.op in _FREE else [Call(node_macs(node, shapes), prod(shapes[node.name]), grouped)]
+    kind = "linear" if node.op != "conv2d" else "depthwise" if node.args["groups"] > 1 else "dense"
+    weights = prod(shapes[node["weight"]]) if node.op in ("conv2d", "linear") else 0
+    return [] if node.op in _FREE else [Call(node_macs(node, shapes), prod(shapes[node.name]), weights, kind)]
 
 
 @dataclass(frozen=True)
 class CostModel:
-    """The default counts MACs alone. Widths should be multiples of `multiple`."""
+    """The default counts MACs alone. `rates` are for a MAC, by kind and int8. Widths are multiples of `multiple`."""
 
-    dense_mac: float = 1.0
-    depthwise_mac: float = 1.0
+    rates: dict[tuple[str, bool], float] | None = None
     element: float = 0.0
     call: float = 0.0
     multiple: int = 1
 
     def of(self, call: Call) -> float:
-        rate = self.depthwise_mac if call.depthwise else self.dense_mac
-        return self.call + (self.element * call.elements + rate * call.macs * call.inputs_kept) * call.outputs_kept
+        work = (call.macs + _WEIGHT * call.weights) * self.rates[call.kind, call.int8] if self.rates else call.macs
+        return self.call + (self.element * call.elements + work * call.inputs_kept) * call.outputs_kept
 
 
-def _chain(channels: int, side: int, kernel: int, groups: int = 1) -> ModelProto:
-    shape = ["batch", channels, side, side]
-    # An average keeps the values ordinary: tiny ones would be slow.
-    weight = np.full((channels, channels // groups, kernel, kernel), groups / channels / kernel**2, np.float32)
-    nodes = [
-        helper.make_node("Conv", [f"x{index}", "weight"], [f"x{index + 1}"], group=groups, pads=[kernel // 2] * 4)
-        for index in range(_LENGTH)
-    ]
-    ends = [[helper.make_tensor_value_info(f"x{index}", TensorProto.FLOAT, shape)] for index in (0, _LENGTH)]
-    graph = helper.make_graph(nodes, "chain", ends[0], ends[1], [numpy_helper.from_array(weight, "weight")])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+def _chain(channels: int, side: int, kernel: int | None, groups: int = 1) -> Graph:
+    """Without a kernel, of linear layers. Each averages its input: tiny values would be slow."""
+    shape = (channels, channels // groups, kernel, kernel) if kernel else (channels, channels)
+    tensors = {f"weight{index}": torch.full(shape, 1 / prod(shape[1:])) for index in range(_LENGTH)}
+    sizes = [PerImage(1), channels, side, side] if kernel else [PerImage(1), side * side, channels]
+    op, window = "linear", {}
+    if kernel:
+        op, window = "conv2d", {"stride": [1], "padding": [kernel // 2], "dilation": [1], "groups": groups}
+    nodes = [Node("start", "reshape", {"self": Ref(INPUT), "shape": sizes})]
+    for name in tensors:
+        nodes.append(Node(f"{name}:", op, {"input": Ref(nodes[-1].name), "weight": Ref(name), "bias": None} | window))
+    return Graph((channels, side, side), nodes, tensors)
 
 
-def measure_cost_model(target: Target) -> CostModel:
+def measure_cost_model(target: Target, int8: bool) -> CostModel:
     widths = {4: 36, 8: 40, 16: 48}  # Each is a multiple of its key, and of no larger key.
-    chains = [
-        _chain(16, 1, 1),
-        _chain(64, 28, 1, 64),
-        _chain(64, 28, 5, 64),
-        *(_chain(w, 14, 3) for w in widths.values()),
-    ]
-    call, touching, depthwise, *dense = (seconds / _LENGTH for seconds in target.latencies(chains, 0.4))
-    elements = 64 * 28 * 28
-    rates = {
-        step: seconds / (width**2 * 9 * 14**2) for (step, width), seconds in zip(widths.items(), dense, strict=True)
-    }
+    kinds = {"dense": _chain(128, 14, 3), "depthwise": _chain(64, 28, 5, 64), "linear": _chain(384, 8, None)}
+    floats = [_chain(16, 1, 1), _chain(64, 28, 1, 64), *(_chain(width, 14, 3) for width in widths.values())]
+    files = [outline_to_onnx(graph, ()) for graph in floats]
+    keys = [(kind, eight) for kind in kinds for eight in (False, True)]
+    files += [outline_to_onnx(kinds[k], [n.name for n in kinds[k].layers()] if eight else ()) for k, eight in keys]
+    call, touching, *seconds = (each / _LENGTH for each in target.latencies(files, 0.6))
+    macs = {"dense": 128**2 * 9 * 14**2, "depthwise": 64 * 25 * 28**2, "linear": 384**2 * 8**2}
+    by_width = {step: each / width**2 for (step, width), each in zip(widths.items(), seconds, strict=False)}
     return CostModel(
-        dense_mac=min(rates.values()),
-        depthwise_mac=max(depthwise - touching, touching) / (24 * elements),
-        element=touching / elements,
+        rates={key: each / macs[key[0]] for key, each in zip(keys, seconds[len(widths) :], strict=True)},
+        element=touching / (64 * 28**2),
         call=call,
-        multiple=min(step for step, rate in rates.items() if rate < 1.1 * min(rates.values())),
+        # The kernels for int8 work on sixteen channels at once.
+        multiple=16 if int8 else min(step for step, rate in by_width.items() if rate < 1.1 * min(by_width.values())),
     )

@@ -43,8 +43,12 @@ class Drop(Cut):
         return min(max(0.3 * median(widths or [self.multiple]) / self.multiple, 0.6), 3.0)
 
     def apply(self, draft: Draft, depths: Depths) -> Draft:
-        shortcuts = {join: self.blocks[join].shortcut for join in depths}
+        nodes = draft.graph.by_name()
+        shortcuts = {join: next(n for n in nodes[join].inputs if n != self.blocks[join].branch) for join in depths}
         return replace(draft, graph=draft.graph.edited(_without_blocks(draft.graph.nodes, shortcuts)))
+
+    def describe(self, depths: Depths) -> str:
+        return f"{len(depths)} block(s) dropped"
 
     def to_record(self, depths: Depths) -> list[str]:
         return list(depths)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.cuts.cost_model import Call
-from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place, smaller_widths
+from stillhouse.cuts.protocol import NARROW, Cut, Depths, Draft, Errors, Place, smaller_widths
 from stillhouse.cuts.sensitivity import Moments, Site, some, spread
 from stillhouse.cuts.units import channel_dim, dense_layers
 from stillhouse.graph.cost import Shapes
@@ -26,7 +26,7 @@ _NEIGHBOURS = 0.5
 # Real images wake directions that made-up ones do not: each that the weights allow gets this share of the spread.
 _UNSEEN = 0.1
 _PLAIN = {"stride": 1, "padding": 0, "dilation": 1}
-_WIDEST, _ROWS = 2048, 16384
+_WIDEST, _ROWS = 2048, 8192
 
 
 class Factor(Cut):
@@ -59,21 +59,27 @@ class Factor(Cut):
         if (rank := depths.get(node.name)) is None:
             return calls
         (whole,), (outputs, *fan_in), columns = calls, shapes[node["weight"]], column_count(shapes[node["weight"]])
-        read = whole.elements / outputs * rank
+        read, taps = whole.elements / outputs * rank, prod(fan_in) / columns
         # Only the second layer strides across.
         narrow = read * shapes[node["input"]][-1] / shapes[node.name][-1] if columns > 1 else read
         return [
-            whole._replace(macs=narrow * prod(fan_in) / columns, elements=narrow, outputs_kept=1.0),
-            whole._replace(macs=read * columns * outputs, inputs_kept=1.0),
+            whole._replace(macs=narrow * taps, elements=narrow, weights=rank * taps, outputs_kept=1.0),
+            whole._replace(macs=read * columns * outputs, weights=rank * columns * outputs, inputs_kept=1.0),
         ]
 
     def apply(self, draft: Draft, depths: Depths) -> Draft:
         splits = {name: partial(self._split, rank, draft.kept.get(name)) for name, rank in depths.items()}
         return replace(draft, splits=draft.splits | splits)
 
+    def describe(self, depths: Depths) -> str:
+        return f"{len(depths)} layer(s) factored"
+
     def _split(
-        self, rank: int, kept: tuple[int, Tensor] | None, layer: Node, values: dict[str, Tensor]
+        self, rank: int, kept: tuple[int, Tensor] | None, layer: Node, values: dict[str, Tensor], shapes_only: bool = False
     ) -> tuple[Node, Node]:
+        if shapes_only:
+            parts = torch.eye(len(_by_column(values[layer["weight"]])), rank)
+            return _halves(layer, parts, parts.T, torch.zeros(len(parts)), values)
         shape = self.shapes[layer["weight"]]
         count = shape[0] * column_count(shape)
         whole = self.parts.get(layer.name) or Moments(torch.zeros(count), torch.eye(count), torch.eye(shape[0]))
@@ -121,45 +127,51 @@ def column_parts(layer: Node, values: Mapping[str, Tensor]) -> Tensor:
     return evaluate_node(first, dict(values), 0, weight=_by_column(weight))
 
 
-def _roots(gradients: Tensor, columns: int) -> tuple[Tensor, Tensor]:
-    """G^½ and G^-½ over the parts. No direction counts as free: the images that measured G were not real ones."""
-    values, vectors = torch.linalg.eigh(gradients)
+def _root(gradients: Tensor, columns: int) -> Tensor:
+    """L, with L·Lᵀ = G over the parts. No direction counts as free: the images that measured G were not real ones."""
     places = torch.arange(columns, device=gradients.device)
-    column_values, column_vectors = torch.linalg.eigh(_NEIGHBOURS ** (places - places[:, None]).abs())
-    roots = torch.kron(column_values, values.clamp_min(0) + 0.1 * values.mean() + 1e-20).sqrt()
-    vectors = torch.kron(column_vectors.contiguous(), vectors.contiguous())
-    return (vectors * roots) @ vectors.T, (vectors / roots) @ vectors.T
+    floor = torch.eye(len(gradients), device=gradients.device) * (0.1 * gradients.diagonal().mean() + 1e-20)
+    across, down = (torch.linalg.cholesky(m) for m in (_NEIGHBOURS ** (places - places[:, None]).abs(), gradients + floor))
+    return torch.kron(across.contiguous(), down.contiguous())
 
 
-def _covariance(parts: Moments, weight: Tensor) -> Tensor:
+def _weighed(parts: Moments, weight: Tensor, root: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Lᵀ·C·L for the parts' covariance C. A layer that widens reaches few directions: it is then in their basis."""
     filters = _by_column(weight).flatten(1)
-    possible = filters @ filters.T
-    return parts.covariance + _UNSEEN * parts.covariance.trace() / possible.trace().clamp_min(1e-20) * possible
+    basis = torch.linalg.qr(root.T @ filters).Q if 2 * filters.shape[1] <= len(filters) else None
+    root = root if basis is None else root @ basis
+    possible = root.T @ filters
+    unseen = _UNSEEN * parts.covariance.trace() / filters.square().sum().clamp_min(1e-20)
+    return root.T @ parts.covariance @ root + unseen * possible @ possible.T, basis
 
 
 def spectrum(parts: Moments, weight: Tensor) -> Tensor:
     """The error of leaving out each direction, largest first."""
-    root, _ = _roots(parts.gradients, len(parts.mean) // len(parts.gradients))
-    return torch.linalg.eigvalsh(root @ _covariance(parts, weight) @ root).flip(0).clamp_min(0)
+    root = _root(parts.gradients, column_count(weight.shape))
+    return torch.linalg.eigvalsh(_weighed(parts, weight, root)[0]).flip(0).clamp_min(0)
 
 
 def factored(layer: Node, rank: int, parts: Moments, tensors: dict[str, Tensor]) -> tuple[Node, Node]:
     """The two layers. Their weights go into `tensors`; the second keeps the layer's names."""
+    weight = tensors[layer["weight"]]
+    root = _root(parts.gradients, column_count(weight.shape))
+    weighed, basis = _weighed(parts, weight, root)
+    directions = torch.linalg.eigh(weighed).eigenvectors[:, -rank:]
+    directions = directions if basis is None else basis @ directions
+    widen, narrow = torch.linalg.solve_triangular(root.T, directions, upper=True), (root @ directions).T
+    lengths = widen.norm(dim=0)
+    return _halves(layer, widen / lengths, narrow * lengths[:, None], parts.mean, tensors)
+
+
+def _halves(layer: Node, widen: Tensor, narrow: Tensor, mean: Tensor, tensors: dict[str, Tensor]) -> tuple[Node, Node]:
     layer = with_bias(layer, tensors)
     weight = tensors[layer["weight"]]
-    columns = column_count(weight.shape)
-    root, inverse_root = _roots(parts.gradients, columns)
-    directions = torch.linalg.eigh(root @ _covariance(parts, weight) @ root).eigenvectors[:, -rank:]
-    widen, narrow = inverse_root @ directions, directions.T @ root
-    lengths = widen.norm(dim=0)
-    widen, narrow = widen / lengths, narrow * lengths[:, None]
-
-    narrow_name, filters = f"{layer['weight']}#narrow", _by_column(weight)
+    columns, narrow_name, filters = column_count(weight.shape), layer["weight"] + NARROW, _by_column(weight)
     tensors[narrow_name] = (narrow @ filters.flatten(1)).view(-1, *filters.shape[1:])
-    across = widen.view(columns, len(weight), -1).permute(1, 2, 0)
+    across = widen.reshape(columns, len(weight), -1).permute(1, 2, 0)
     tensors[layer["weight"]] = (across[:, :, None] if weight.ndim == 4 else across[..., 0]).contiguous()
-    lost = parts.mean - widen @ narrow @ parts.mean
+    lost = mean - widen @ (narrow @ mean)
     tensors[layer["bias"]] = tensors[layer["bias"]] + lost.view(columns, -1).sum(0)
     first = _along(layer, 0, columns).with_args(weight=Ref(narrow_name), bias=None)
-    name = f"{layer.name}#narrow"
+    name = layer.name + NARROW
     return Node(name, first.op, first.args), _along(layer, 1, columns).with_args(input=Ref(name))

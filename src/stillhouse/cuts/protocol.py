@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Protocol
 from torch import Tensor
 
 from stillhouse.cuts.cost_model import Call
-from stillhouse.cuts.sensitivity import Moments, Site
+from stillhouse.cuts.sensitivity import Change, Site
 from stillhouse.graph.cost import Shapes
 from stillhouse.graph.structure import Graph, Node
 
@@ -16,6 +16,7 @@ Depths = dict[str, int]  # For each place that is cut.
 Plan = dict[str, Depths]  # For each kind's key.
 Errors = dict[str, dict[int, float]]  # By place and depth.
 
+NARROW = "#narrow"  # Ends the name of the first half of a split layer.
 _LEVELS = 16
 
 
@@ -30,7 +31,7 @@ class Place:
 class Split(Protocol):
     """Makes two layers of one, with their weights in `values`. It may look at the layer's input, if that is there."""
 
-    def __call__(self, layer: Node, values: dict[str, Tensor]) -> tuple[Node, Node]: ...
+    def __call__(self, layer: Node, values: dict[str, Tensor], shapes_only: bool = False) -> tuple[Node, Node]: ...
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,17 @@ class Draft:
     reference: Graph
     kept: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
     splits: dict[str, Split] = field(default_factory=dict)
+    int8: frozenset[str] = frozenset()
 
-    def without_refit(self) -> Graph:
+    def int8_layers(self, graph: Graph) -> list[str]:
+        """Those that remain in a graph made from this draft. Both halves of a split layer count."""
+        return [layer.name for layer in graph.layers() if layer.name.removesuffix(NARROW) in self.int8]
+
+    def without_refit(self, shapes_only: bool = False) -> Graph:
+        """With `shapes_only`, the weights are good for nothing but counting and timing."""
         tensors, nodes = dict(self.graph.tensors), list[Node]()
         for node in self.graph.nodes:
-            nodes += self.splits[node.name](node, tensors) if node.name in self.splits else [node]
+            nodes += self.splits[node.name](node, tensors, shapes_only) if node.name in self.splits else [node]
         return self.graph.edited(nodes, tensors)
 
 
@@ -68,11 +75,11 @@ class Cut(ABC):
     @abstractmethod
     def find_places(self) -> dict[str, Place]: ...
 
-    def sites(self) -> dict[Hashable, Site]:
-        """The results whose moments `price` needs."""
+    def sites(self) -> Mapping[Hashable, Site | Change]:
+        """What `price` needs measured: the moments of a site, or the error of a change."""
         return {}
 
-    def price(self, moments: Mapping[Hashable, Moments]) -> Errors:
+    def price(self, measured: Mapping[Hashable, Any], /) -> Errors:
         return {}
 
     def recost(self, node: Node, calls: list[Call], depths: Depths, shapes: Shapes) -> list[Call]:
@@ -82,6 +89,10 @@ class Cut(ABC):
     @abstractmethod
     def apply(self, draft: Draft, depths: Depths) -> Draft | None:
         """None where the graph turns out not to allow it. It must work unpriced too, though less well."""
+
+    @abstractmethod
+    def describe(self, depths: Depths) -> str:
+        """A few words for the user."""
 
     def to_record(self, depths: Depths) -> Any:
         return depths

@@ -41,6 +41,12 @@ class _Targets:
         self.taught, self.kept, self.readers = _Run(draft.reference, images), draft.kept, draft.graph.readers()
         self.order, self.reached = {node.name: index for index, node in enumerate(draft.reference.nodes)}, -1
 
+    def choice(self, node: Node, own: Tensor) -> Tensor:
+        if self.order[node.name] > self.reached:
+            self.reached = self.order[node.name]
+            self.taught.up_to(node.name)
+        return self.taught.values.get(node.name, own)
+
     def of(self, layer: Node, values: dict[str, Tensor]) -> Tensor | None:
         """None where the teacher has run past it."""
         # A layer that feeds a residual sum aims at the sum, and so also makes up for earlier errors.
@@ -86,6 +92,9 @@ def refit(draft: Draft, images: Tensor, fixed: Collection[str]) -> Graph:
                 _fit(node, values, target)
         nodes.append(node)
         student.step(node)
+        if node.op == "argsort":
+            # Tokens can be compared only where both keep the same ones.
+            values[node.name] = targets.choice(node, values[node.name])
     return graph.edited(nodes, {name: values[name].cpu() for name in names})
 
 

@@ -38,6 +38,15 @@ class Site:
 
 
 @dataclass(frozen=True)
+class Change:
+    """`changed` gives another value for a result, from the tensors and the result `source`."""
+
+    result: str
+    source: str
+    changed: Callable[[Mapping[str, Tensor]], Tensor]
+
+
+@dataclass(frozen=True)
 class Moments:
     mean: Tensor
     covariance: Tensor
@@ -58,8 +67,10 @@ def _shrunk(matrix: Tensor, samples: int) -> Tensor:
     return trust * matrix + (1 - trust) * matrix.diagonal().diag()
 
 
-def measure(graph: Graph, images: Tensor, sites: Mapping[Hashable, Site], batch: int) -> dict[Hashable, Moments]:
-    """`images` are bytes."""
+def measure(
+    graph: Graph, images: Tensor, sites: Mapping[Hashable, Site | Change], batch: int
+) -> dict[Hashable, Moments | float]:
+    """The moments of each site, and the error of each change. `images` are bytes."""
     network = Network(graph, fixed=graph.tensors).to(images.device)
     features = last_features(graph, value_shapes(graph))
     watched = sorted({features, *(site.result for site in sites.values())})
@@ -70,24 +81,34 @@ def measure(graph: Graph, images: Tensor, sites: Mapping[Hashable, Site], batch:
         logits, values = network.tapped(chunk.requires_grad_(), {*watched, *sources})
         centred = logits - logits.mean(1, keepdim=True) if logits.shape[1] > 1 else logits
         probe = _random_projection(values[features]) + _random_projection(centred)
-        gradients = dict(zip(watched, torch.autograd.grad(probe, [values[name] for name in watched]), strict=True))
+        found = torch.autograd.grad(probe, [values[name] for name in watched], materialize_grads=True)
+        gradients, values = dict(zip(watched, found, strict=True)), network.named_tensors() | values
         for key, site in sites.items():
-            with torch.no_grad():
-                value = site.derived(network.named_tensors() | values) if site.derived else values[site.result]
-            rows, all_slopes = some(site.rows(value)), site.rows(gradients[site.result])
-            slopes = some(all_slopes)
-            weight = len(all_slopes) / len(slopes)
-            terms = [torch.tensor(len(rows)), rows.sum(0), rows.T @ rows, slopes.T @ slopes * weight]
-            sums[key] = [a + b for a, b in zip(sums[key], terms, strict=True)] if key in sums else terms
-    moments = {}
+            terms = _terms(site, values, gradients[site.result], _MAX_ROWS * len(chunk) // len(images) * 2)
+            sums[key] = [a.add_(b) for a, b in zip(sums[key], terms, strict=True)] if key in sums else terms
+    measured: dict[Hashable, Moments | float] = {}
     for key, site in sites.items():
+        if isinstance(site, Change):
+            measured[key] = float(sums.pop(key)[0]) / len(images)
+            continue
         count, first, second, slopes = (term.cpu() for term in sums.pop(key))
         mean = first / count
         covariance = second / count - mean.outer(mean)
         # Shrinking would add directions that the layer behind a derived value cannot give.
         covariance = covariance if site.derived else _shrunk(covariance, int(count))
-        moments[key] = Moments(mean, covariance, _shrunk(slopes / len(images), int(count)))
-    return moments
+        measured[key] = Moments(mean, covariance, _shrunk(slopes / len(images), int(count)))
+    return measured
+
+
+@torch.no_grad()
+def _terms(site: Site | Change, values: Mapping[str, Tensor], gradient: Tensor, most_rows: int) -> list[Tensor]:
+    if isinstance(site, Change):
+        effects = (site.changed(values) - values[site.result]).mul_(gradient)
+        return [effects.sum(list(range(1, effects.ndim))).square().sum()]
+    rows = some(site.rows(site.derived(values) if site.derived else values[site.result]), most_rows)
+    all_slopes = site.rows(gradient)
+    slopes = some(all_slopes, most_rows)
+    return [torch.tensor(len(rows)), rows.sum(0), rows.T @ rows, slopes.T @ slopes * (len(all_slopes) / len(slopes))]
 
 
 def _random_projection(value: Tensor) -> Tensor:

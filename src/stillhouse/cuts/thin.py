@@ -83,6 +83,9 @@ class Thin(Cut):
         kept = {name: (dim, mask.nonzero()[:, 0]) for name, (dim, mask) in masks.items()}
         return replace(draft, graph=graph.edited(nodes, tensors), kept=kept)
 
+    def describe(self, depths: Depths) -> str:
+        return f"{len(depths)} layer(s) thinned"
+
 
 def _resized(node: Node, graph: Graph, shapes: Shapes, masks: dict[str, tuple[int, Tensor]]) -> Node:
     """The node, with any size that it spells out brought into line with the thinned channels."""

@@ -1,7 +1,8 @@
 """Runs a graph as an `nn.Module`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -29,17 +30,39 @@ def last_reads(graph: Graph) -> dict[str, list[str]]:
     return released
 
 
-def value_shapes(graph: Graph) -> dict[str, torch.Size]:
-    """The shape of every tensor and result, for a batch of one."""
-    values = graph.tensors | {INPUT: torch.zeros(1, *graph.input_shape)}
-    shapes = {name: value.shape for name, value in values.items()}
+def results(graph: Graph, images: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The input and each node's result, in running order. None is kept longer than the graph needs it."""
+    values = {name: tensor.to(images.device) for name, tensor in graph.tensors.items()} | {INPUT: images}
     released = last_reads(graph)
+    yield INPUT, images
     for node in graph.nodes:
-        values[node.name] = evaluate_node(node, values, 1)
-        shapes[node.name] = values[node.name].shape
+        values[node.name] = evaluate_node(node, values, len(images))
+        yield node.name, values[node.name]
         for name in released[node.name]:
             del values[name]
-    return shapes
+
+
+def value_types(graph: Graph) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    """The shape and type of every tensor and result, for a batch of one."""
+    values = chain(graph.tensors.items(), results(graph, torch.zeros(1, *graph.input_shape)))
+    return {name: (value.shape, value.dtype) for name, value in values}
+
+
+def value_shapes(graph: Graph) -> dict[str, torch.Size]:
+    return {name: shape for name, (shape, _) in value_types(graph).items()}
+
+
+def _is_slow_in_bfloat16(node: Node, values: dict[str, Tensor]) -> bool:
+    """On a CPU, these backward passes of a depthwise convolution take up to twenty times longer than in float32."""
+    if node.op != "conv2d" or node.args["groups"] == 1 or not torch.is_autocast_enabled("cpu"):
+        return False
+    is_strided = max(node.args["stride"]) > 1 and values[node["input"]].requires_grad
+    return torch.is_grad_enabled() and (is_strided or values[node["weight"]].requires_grad)
+
+
+def _in_float32(node: Node, values: dict[str, Tensor]) -> Tensor:
+    with torch.autocast("cpu", enabled=False):
+        return evaluate_node(node, {name: values[name].float() for name in node.inputs}, 0).bfloat16()
 
 
 class Network(nn.Module):
@@ -89,6 +112,8 @@ class Network(nn.Module):
         for node in self._graph.nodes:
             if node.op == "relu" and node["self"] in self._scratch and node["self"] not in taps:
                 values[node.name] = values[node["self"]].relu_()
+            elif _is_slow_in_bfloat16(node, values):
+                values[node.name] = _in_float32(node, values)
             elif node.op == "batch_norm" and self.training and node.ref("running_mean") not in self._fixed:
                 values[node.name] = evaluate_node(node, values, image.shape[0], training=True)
             else:

@@ -1,80 +1,143 @@
-"""Static int8 quantisation, from activation ranges recorded while distilling."""
+"""Writes chosen layers in eight bits.
 
-import copy
-import tempfile
-from pathlib import Path
-from typing import Any
+A convolution gets fixed ranges, as QuantizeLinear and DequantizeLinear pairs that a runtime fuses with it. A linear
+layer takes its range from each input as it comes, since a transformer's vary too much to be fixed.
+"""
 
-import numpy as np
-import onnx
-from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+from dataclasses import dataclass
+
+import torch
 from torch import Tensor
 
-from stillhouse.runtime.onnx_file import quietly
-from stillhouse.runtime.sessions import open_session
+from stillhouse.graph.structure import Graph, Node
+from stillhouse.runtime.ranges import Ranges
+from stillhouse.runtime.spellings import spelt
+from stillhouse.runtime.spellings.layers import window
+from stillhouse.runtime.stems import in_fours
+from stillhouse.runtime.writer import Writer
 
-Ranges = dict[str, tuple[float, float]]
-
-RANGES_FILE = "ranges.json"
-_IMAGES_AT_ONCE, _MOST_IMAGES = 4, 128
-# Real images excite a network more than made-up ones do.
-_HEADROOM = 1.3
-_CONVOLUTIONAL = ["Conv", "Gemm", "MatMul", "Add", "Relu", "Clip", "MaxPool", "AveragePool", "Concat", "Pad", "Slice"]
-
-
-def record_ranges(model: onnx.ModelProto, images: Tensor) -> Ranges:
-    """Each activation's extremes within a few images, averaged, so that one outlier does not coarsen the scale."""
-    watched = copy.deepcopy(model)
-    floats = [value for value in model.graph.value_info if value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT]
-    computed = {name for node in model.graph.node for name in node.output}
-    watched.graph.output.extend(value for value in floats if value.name in computed)
-    session = open_session(watched.SerializeToString())
-    extremes = [
-        [(value.min(initial=0), value.max(initial=0)) for value in session.run(None, {"image": (chunk / 255).numpy()})]
-        for chunk in images[:_MOST_IMAGES].contiguous().split(_IMAGES_AT_ONCE)
-    ]
-    means = np.nan_to_num(np.mean(extremes, axis=0)).tolist()
-    # The quantiser replaces a Clip by its range, so that one must stay within the bounds.
-    clipped = {node.output[0] for node in model.graph.node if node.op_type == "Clip"}
-    ranges = {"image": (0.0, 1.0)}
-    for output, (low, high) in zip(session.get_outputs(), means, strict=True):
-        room = 1.0 if output.name in clipped else _HEADROOM
-        ranges[output.name] = low * room, high * room
-    return ranges
+# Without VNNI, x86 adds two products in 16 bits, and 2 × 255 × 64 is the most that fits.
+WEIGHT_LEVELS = 64
+# Real images excite a network more than stand-ins do.
+HEADROOM = 1.3
+_RECTIFIERS = ("relu", "relu6", "hardtanh")
+# These stay in eight bits where all that they read is, and with the range of their input.
+_SAME_RANGE = ("max_pool2d", "relu")
+_OWN_RANGE = ("add.Tensor", "mul.Tensor", "cat", "silu", "adaptive_avg_pool2d", "mean.dim")
 
 
-class _OneImage(CalibrationDataReader):
-    """The quantiser insists on data, although the recorded ranges replace all that it learns from it."""
+@dataclass(frozen=True)
+class Int8:
+    """The names of the layers, in a graph whose batch norms are folded."""
 
-    def __init__(self, shape: tuple[int, int, int]) -> None:
-        self._feeds = [{"image": np.full((1, *shape), 0.5, np.float32)}]
-
-    def get_next(self) -> Any:
-        return self._feeds.pop() if self._feeds else None
+    layers: list[str]
+    ranges: Ranges
 
 
-def quantised(model: onnx.ModelProto, ranges: Ranges, shape: tuple[int, int, int]) -> onnx.ModelProto:
-    ranges, operators = dict(ranges), {node.op_type for node in model.graph.node}
-    readers = [name for node in model.graph.node for name in node.input]
-    for node in model.graph.node:
-        # The quantiser folds such an activation into the range of the node before it.
-        if node.op_type in ("Relu", "Clip") and readers.count(node.input[0]) == 1:
-            ranges[node.input[0]] = ranges[node.output[0]]
-    overrides = {name: [{"rmin": np.float32(low), "rmax": np.float32(high)}] for name, (low, high) in ranges.items()}
-    # A transformer's residual stream has outliers that eight bits cannot hold: only its products are quantised.
-    chosen = ["Conv", "Gemm", "MatMul"] if "LayerNormalization" in operators else _CONVOLUTIONAL
-    with tempfile.TemporaryDirectory() as folder, quietly():
-        quantize_static(
-            copy.deepcopy(model),
-            path := Path(folder, "int8.onnx"),
-            _OneImage(shape),
-            op_types_to_quantize=chosen,
-            per_channel=True,
-            activation_type=QuantType.QUInt8,
-            extra_options={"TensorQuantOverrides": overrides, "MatMulConstBOnly": True},
-        )
-        result = onnx.load(path)
-    del result.graph.value_info[:]
-    for index, node in enumerate(result.graph.node):
-        node.name = f"n{index}"
-    return result
+def quantisable(graph: Graph) -> list[Node]:
+    return [layer for layer in graph.layers() if layer.ref("bias") in (None, *graph.tensors)]
+
+
+def span(channels: Tensor, headroom: float = HEADROOM) -> tuple[float, float]:
+    """The one range for all the channels of a result. It holds zero, which padding needs."""
+    low, high = min(float(channels[0].min()), 0.0), max(float(channels[1].max()), 1e-6)
+    return low * headroom, high * headroom
+
+
+def rounded(weight: Tensor, finest: Tensor | float = 0.0) -> tuple[Tensor, Tensor]:
+    """Whole numbers, and the step of each output channel."""
+    steps = (weight.flatten(1).abs().amax(1) / WEIGHT_LEVELS).clamp_min(finest + 1e-12)
+    return (weight.flatten(1) / steps[:, None]).round().view(weight.shape), steps
+
+
+class Int8Writer(Writer):
+    def __init__(self, graph: Graph, opset: int, int8: Int8) -> None:
+        super().__init__(graph, opset)
+        self.layers, self.ranges = set(int8.layers), int8.ranges
+        self.nodes, self.readers = graph.by_name(), graph.readers()
+        self._eight_bit: dict[str, tuple[str, tuple[float, float]]] = {}  # Each such result's name and range.
+        self._native: set[str] = set()  # Those that are made in eight bits, and not converted for a reader.
+        self._awaiting_rectifier: set[str] = set()
+
+    def write(self, node: Node) -> None:
+        inputs = node.inputs
+        if node.name in self.layers and node.op == "linear":
+            self.names[node.name] = self._dynamic_linear(node)
+        elif node.name in self.layers:
+            self._finish(node, self._convolution(node))
+        elif inputs and inputs[0] in self._awaiting_rectifier:
+            self._finish(node, spelt(self, node))
+        elif not inputs or not self._native.issuperset(inputs) or node.name not in self.ranges:
+            self.names[node.name] = spelt(self, node)
+        elif node.op in _SAME_RANGE:
+            self.names[node.name] = spelt(self, node)
+            self._keep(node.name, self.names[node.name], self._eight_bit[inputs[0]][1])
+        elif node.op == "silu":
+            gate = self._pair(self.emit("Sigmoid", self.names[inputs[0]]), (0.0, 1.0))
+            self._finish(node, self.emit("Mul", self.names[inputs[0]], gate))
+        elif node.op in _OWN_RANGE:
+            self._finish(node, spelt(self, node))
+        else:
+            self.names[node.name] = spelt(self, node)
+
+    def _finish(self, node: Node, name: str) -> None:
+        """A runtime folds a rectifier into the range, so the result is quantised after it."""
+        readers = self.readers[node.name]
+        if node.op not in _RECTIFIERS and len(readers) == 1 and readers[0].op in _RECTIFIERS:
+            self.names[node.name] = name
+            self._awaiting_rectifier.add(node.name)
+            return
+        low, high = span(self.ranges[node.name])
+        if node.op in ("relu6", "hardtanh"):
+            low, high = max(low, node.args.get("min_val", 0.0)), min(high, node.args.get("max_val", 6.0))
+        elif [reader.op for reader in readers] in (["hardswish"], ["silu"]):
+            # Below this, both give next to nothing.
+            low = max(low, -3.0 if readers[0].op == "hardswish" else -8.0)
+        self._keep(node.name, name, (low, high))
+
+    def _keep(self, result: str, name: str, bounds: tuple[float, float]) -> None:
+        self.names[result] = self._pair(name, bounds)
+        self._eight_bit[result] = self.names[result], bounds
+        self._native.add(result)
+
+    def _pair(self, name: str, bounds: tuple[float, float]) -> str:
+        step = _step(bounds)
+        how = self.value(step), self.constant(min(max(round(-bounds[0] / step), 0), 255), torch.uint8)
+        return self.emit("DequantizeLinear", self.emit("QuantizeLinear", name, *how), *how)
+
+    def _dequantised(self, numbers: Tensor, dtype: torch.dtype, steps: Tensor, name: str) -> str:
+        zeros = self.constant(torch.zeros(len(steps)), dtype)
+        return self.emit("DequantizeLinear", self.constant(numbers, dtype, name), self.constant(steps), zeros, axis=0)
+
+    def _convolution(self, node: Node) -> str:
+        source, weight, groups = node["input"], self.graph.tensors[node["weight"]], node.args["groups"]
+        attributes = window(weight.shape[2:], node.args["stride"], node.args["padding"], node.args["dilation"])
+        x, bounds = self._eight_bit.get(source, ("", span(self.ranges[source])))
+        bias = self.graph.tensors[node["bias"]] if node.ref("bias") else torch.zeros(len(weight))
+        # A filter of all but zeros must still have a step in which its bias fits 32 bits.
+        numbers, steps = rounded(weight, bias.abs() / _step(bounds) / 2**29)
+        # What rounding adds on average is taken out of the bias.
+        errors = (numbers * steps.view(-1, 1, 1, 1) - weight).sum((2, 3)).unflatten(0, (groups, -1))
+        bias = bias - (errors * self.ranges[source][2].view(groups, 1, -1)).sum(2).flatten()
+        if not x and groups == 1 and weight.shape[1] < 4:
+            x, numbers = in_fours(self, self.names[source], self.types[source][0][2:], numbers, attributes)
+            x = self._pair(x, bounds)
+        elif not x:
+            x = self._pair(self.names[source], bounds)
+            self._eight_bit[source] = x, bounds
+        bias_steps = steps * _step(bounds)
+        filters = self._dequantised(numbers, torch.int8, steps, node["weight"])
+        biases = self._dequantised((bias / bias_steps).round(), torch.int32, bias_steps, "bias")
+        return self.emit("Conv", x, filters, biases, group=groups, **attributes)
+
+    def _dynamic_linear(self, node: Node) -> str:
+        numbers, steps = rounded(self.graph.tensors[node["weight"]])
+        x, step, zero = self.emit_several(3, "DynamicQuantizeLinear", self.value(node.args["input"]))
+        weight, zeros = self.constant(numbers.T, torch.int8, node["weight"]), self.constant(0 * steps, torch.int8)
+        product = self.cast(self.emit("MatMulInteger", x, weight, zero, zeros), torch.float32)
+        result = self.emit("Mul", product, self.emit("Mul", step, self.constant(steps)))
+        return self.emit("Add", result, self.value(node.args["bias"])) if node.ref("bias") else result
+
+
+def _step(bounds: tuple[float, float]) -> float:
+    return (bounds[1] - bounds[0]) / 255

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
 import onnx
@@ -10,8 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from stillhouse.errors import InputError, first_line
-from stillhouse.graph.network import Network
+from stillhouse.graph.folding import fold
+from stillhouse.graph.network import value_shapes
 from stillhouse.graph.structure import Graph
+from stillhouse.runtime.equalising import equalised
+from stillhouse.runtime.int8 import Int8, Int8Writer
+from stillhouse.runtime.spellings import spelt
+from stillhouse.runtime.writer import Writer
 
 DEFAULT_OPSET = 18
 
@@ -73,5 +78,27 @@ def opset_of(model: onnx.ModelProto) -> int:
     return next(entry.version for entry in model.opset_import if entry.domain == "")
 
 
-def graph_to_onnx(graph: Graph, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
-    return function_to_onnx(Network(graph), torch.zeros(2, *graph.input_shape), ("image", "logits"), opset)
+def outline_to_onnx(graph: Graph, int8: Collection[str]) -> onnx.ModelProto:
+    """As fast as the real file would be, with made-up ranges: for timing only."""
+    shapes = value_shapes(graph) if int8 else {}
+    rectified = {node.name for node in graph.nodes if node.op in ("relu", "relu6", "hardtanh")}
+    ranges = {
+        name: torch.tensor([[0.0 if name in rectified else -4.0], [4.0], [0.0]]).expand(3, shape[1])
+        for name, shape in shapes.items()
+        if len(shape) == 4 and name not in graph.tensors
+    }
+    return graph_to_onnx(graph, int8=Int8(list(int8), ranges))
+
+
+def graph_to_onnx(graph: Graph, opset: int = DEFAULT_OPSET, int8: Int8 | None = None) -> onnx.ModelProto:
+    graph = fold(graph)
+    if int8 and int8.layers:
+        graph, ranges = equalised(graph, int8.ranges, int8.layers)
+        int8_writer = Int8Writer(graph, opset, Int8(int8.layers, ranges))
+        for node in graph.nodes:
+            int8_writer.write(node)
+        return int8_writer.model()
+    writer = Writer(graph, opset)
+    for node in graph.nodes:
+        writer.names[node.name] = spelt(writer, node)
+    return writer.model()
