@@ -76,6 +76,6 @@ class Context:
             "seconds": self.seconds,
             "random": self.hardware.random_state(),
         }
-        if states := self.ranks.gathered(state):
-            self._save(states)
+        states = self.ranks.gathered(state)
+        self.ranks.broadcast(lambda: self._save(states))
         self._saved, self._saved_at = None, time.monotonic()

@@ -45,8 +45,9 @@ def run_stages(
     stand_ins = context.stage("prepare", planned)
     start = context.stage("propose", lambda: propose(source, stand_ins, context))
     trained = context.stage("train", lambda: train(start, teacher, stand_ins, synthesis, loss, training, context))
-    if not context.ranks.leads:
-        return None
-    last_step = context.budget.elapsed
-    assessment = assess(trained.student, teacher, stand_ins.schedule, target, context)
+    with context.ranks.failing_together():
+        if not context.ranks.leads:
+            return None
+        last_step = context.budget.elapsed
+        assessment = assess(trained.student, teacher, stand_ins.schedule, target, context)
     return Outcome(stand_ins, start, trained, last_step, assessment)

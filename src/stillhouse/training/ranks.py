@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from stillhouse.errors import InputError
+from stillhouse.errors import DivergedError, InputError
 
 T = TypeVar("T")
 
@@ -37,12 +37,35 @@ class Ranks:
         if self.leads:
             try:
                 outcome = [decide()]
-            except InputError as error:
-                outcome = [error]
+            except Exception as error:
+                dist.broadcast_object_list([self._sendable(error)], group=self.control)
+                raise
         dist.broadcast_object_list(outcome, group=self.control)
-        if isinstance(outcome[0], InputError):
+        if isinstance(outcome[0], Exception):
             raise outcome[0]
         return outcome[0]
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error on any rank is raised on all, so that none waits for ever. The ranks must not talk inside."""
+        try:
+            yield
+        except Exception as error:
+            self._errors(self._sendable(error))
+            raise
+        if errors := self._errors(None):
+            raise errors[0]
+
+    def _errors(self, own: Exception | None) -> list[Exception]:
+        errors = [own] * self.count
+        if self.count > 1:
+            dist.all_gather_object(errors, own, group=self.control)
+        return [error for error in errors if error]
+
+    def _sendable(self, error: Exception) -> Exception:
+        """A library's error may not survive pickling."""
+        kinds = (kind for kind in (InputError, DivergedError, OSError) if isinstance(error, kind))
+        return kind(str(error)) if (kind := next(kinds, None)) else RuntimeError(f"rank {self.rank} failed: {error!r}")
 
     def gathered(self, value: T) -> list[T]:
         """Every rank's value for the first rank, and nothing for the others."""
