@@ -20,7 +20,7 @@ from stillhouse.assessment.predictions import Prediction, classify
 from stillhouse.errors import InputError
 from stillhouse.graph.cost import count_macs, count_parameters
 from stillhouse.graph.network import Network
-from stillhouse.images.files import Images, open_pictures
+from stillhouse.images.files import Images, open_pictures, split_sets
 from stillhouse.models.classifier import Description
 from stillhouse.models.storage import file_inside, load_classifier
 from stillhouse.progress import Progress
@@ -97,21 +97,34 @@ def _as_shipped(model: AnyModel) -> ModelSpec:
 def distill(teacher: AnyModel, *, out: AnyPath, config: AnyPath | None = None, **options: Any) -> Run:
     """Make a student of `teacher` in the folder `out`. The options are those of `stillhouse distill`.
 
-    `teacher` and `student` may be modules, and come back unchanged. Raises `InputError` where the input is at fault.
+    `teacher` and `student` may be modules, and come back unchanged. `images` may be arrays, tensors or Pillow images.
+    Raises `InputError` where the input is at fault.
     """
     options = {name: value.path if isinstance(value, Run) else value for name, value in options.items()}
-    started, student = time.monotonic(), options.get("student")
-    if student is not None:
+    started, student, in_memory = time.monotonic(), None, None
+    if options.get("student") is not None:
+        student = _spec(options["student"])
         options["student"] = type(student).__name__ if isinstance(student, nn.Module) else str(student)
+    if options.get("images") is not None:
+        options["images"], in_memory = split_sets(options["images"])
     settings = resolve_settings(options, Path(config) if config else None)
-    return distill_with(_spec(teacher), student, Path(out), settings, started)
+    if in_memory is not None and not settings.arbitrary:
+        raise InputError("images= would go unused: this method trains on synthesized images only")
+    return distill_with(_spec(teacher), student, Path(out), settings, started, in_memory)
 
 
-def distill_with(teacher: ModelSpec, student: ModelSpec | None, out: Path, settings: Settings, started: float) -> Run:
-    """`started` is the `time.monotonic()` from which the budget counts."""
+def distill_with(
+    teacher: ModelSpec,
+    student: ModelSpec | None,
+    out: Path,
+    settings: Settings,
+    started: float,
+    in_memory: Images | None = None,
+) -> Run:
+    """`started` is the `time.monotonic()` from which the budget counts. `in_memory` adds to the settings' images."""
     from stillhouse.run.job import run_job
 
-    record = run_job(teacher, settings.student if student is None else student, out, settings, started)
+    record = run_job(teacher, settings.student if student is None else student, out, settings, started, in_memory)
     return Run(out, record, settings.min_agreement)
 
 

@@ -32,6 +32,10 @@ def is_hidden(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir")
 
 
+def _is_picture_name(name: str | os.PathLike[str]) -> bool:
+    return os.path.splitext(name)[1].lower() in SUFFIXES
+
+
 def find_pictures(folder: Path) -> Iterator[Path]:
     """In a fixed order, at any depth, without hidden files and strays."""
     visited = set()
@@ -41,7 +45,7 @@ def find_pictures(folder: Path) -> Iterator[Path]:
         inner = (name for name in sorted(folders) if os.path.realpath(os.path.join(real, name)) not in visited)
         folders[:] = [name for name in inner if not is_hidden(name)]
         for name in sorted(names):
-            if not is_hidden(name) and os.path.splitext(name)[1].lower() in SUFFIXES:
+            if not is_hidden(name) and _is_picture_name(name):
                 yield Path(home, name)
     # A folder that cannot be listed counts as an image that cannot be read.
     yield from (Path(error.filename, "*") for error in closed)
@@ -110,6 +114,20 @@ def open_pictures(images: Images, *, in_order: bool = False, for_grey_model: boo
     if not path.is_file() or path.suffix.lower() != ".npz":
         raise InputError(f"{path} {'is neither a folder nor an .npz file' if path.exists() else 'does not exist'}")
     return PictureSet(open_images(path, in_order))
+
+
+def split_sets(images: Images) -> tuple[list[Path], Images | None]:
+    """The folders and `.npz` files among `images`, and the rest: images in memory, and single image files."""
+    if isinstance(images, np.ndarray | Tensor):
+        return [], images
+    sets: list[Path] = []
+    rest: list[_Source] = []
+    for source in images if isinstance(images, Iterable) and not isinstance(images, str) else [images]:
+        if isinstance(source, str | os.PathLike) and (Path(source).is_dir() or not _is_picture_name(source)):
+            sets.append(Path(source))
+        else:
+            rest.append(source)
+    return sets, rest or None
 
 
 def _items_of(source: object) -> Iterable[_Item]:

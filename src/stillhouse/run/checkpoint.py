@@ -16,6 +16,9 @@ from stillhouse.stand_ins.balancing import ClassCounts
 from stillhouse.stand_ins.sampler import Sampler
 from stillhouse.training.loop import History
 
+# Raise it when a release changes what a checkpoint holds. Those of 0.1 have no number.
+CHECKPOINT_FORMAT = 2
+
 _VALUES: list[Any] = [StandIns, Schedule, Sampler, Bank, ClassCounts, Student, Trained, History]
 _GRAPHS: list[Any] = [Graph, Node, Ref, PerImage, frozenset]
 
@@ -25,6 +28,6 @@ def load_checkpoint(folder: RunFolder) -> dict[str, Any] | None:
         return None
     try:
         with torch.serialization.safe_globals(_VALUES + _GRAPHS):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return dict(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:
-        raise InputError(f"the checkpoint in {folder.path} is damaged, so this run cannot go on") from error
+        raise InputError(f"the checkpoint {path} is damaged: move it away to start this run afresh") from error

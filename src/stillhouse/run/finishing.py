@@ -1,6 +1,7 @@
 """Writes the files of a finished run."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,13 +25,22 @@ def write_run(outcome: Outcome, record: dict[str, Any], description: Description
     bank = outcome.trained.synthesized
     shown = (bank.images.cpu(), bank.labels.cpu()) if record["settings"]["save_images"] and len(bank) else None
     if shown:
-        _save_images(*shown, folder.path / "images")
+        _save_images(*shown, _folder_names(description), folder.path / "images")
     folder.write(REPORT_FILE, render_report(record, description.class_names, shown).encode(errors="replace"))
     folder.write(RECORD_FILE, json.dumps(record, indent=1).encode())
 
 
-def _save_images(images: Tensor, labels: Tensor, folder: Path) -> None:
-    # Folders are named by index: a class's name may hold anything, a path included.
+def _folder_names(description: Description) -> list[str]:
+    """Names that `evaluate` reads back as the same classes. A class's own name may hold anything, a path included."""
+    names = description.classes or ()
+    if names and all(re.fullmatch(r"[0-9]{1,18}", name) for name in names):
+        return list(names)  # An index would be taken for one of these.
+    # Padded, so that sort order and number order agree.
+    digits = len(str(description.class_count - 1))
+    return [f"{index:0{digits}}" for index in range(description.class_count)]
+
+
+def _save_images(images: Tensor, labels: Tensor, names: list[str], folder: Path) -> None:
     for index, (image, label) in enumerate(zip(images, labels.tolist(), strict=True)):
-        (home := folder / str(label)).mkdir(parents=True, exist_ok=True)
+        (home := folder / names[label]).mkdir(parents=True, exist_ok=True)
         picture_of(image).save(home / f"{index}.png")

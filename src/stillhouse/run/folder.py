@@ -3,14 +3,14 @@
 import io
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.models.storage import FORMAT, file_inside
@@ -19,8 +19,12 @@ RECORD_FILE, ONNX_FILE, REPORT_FILE = "run.json", "student.onnx", "report.html"
 _WORK = ".unfinished"
 
 
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
 def write_atomically(path: Path, content: bytes | memoryview, mode: int = 0o666) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = _partial(path)
     try:
         partial.unlink(missing_ok=True)
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -49,7 +53,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._checkpoint = path / _WORK / "checkpoint.pt"
+        self._work = path / _WORK
+        self._checkpoint, self._lock = self._work / "checkpoint.pt", self._work / "lock"
 
     def write(self, name: str, content: bytes) -> None:
         write_atomically(self.path / name, content)
@@ -66,34 +71,65 @@ class RunFolder:
     def checkpoint_file(self) -> Path | None:
         return file_inside(self.path, f"{_WORK}/{self._checkpoint.name}") if self._checkpoint.exists() else None
 
+    def set_checkpoint_aside(self) -> None:
+        """It is then never read, replaced or removed."""
+        names = (self._work / f"earlier-checkpoint-{number}.pt" for number in count(1))
+        self._checkpoint.rename(next(name for name in names if not os.path.lexists(name)))
+
+    def checkpoints_set_aside(self) -> list[Path]:
+        """From the run's folder."""
+        return sorted(file.relative_to(self.path) for file in self._work.glob("earlier-checkpoint-*.pt"))
+
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
-        """On leaving, the work folder stays only if it holds a checkpoint that `--resume` could use."""
-        work, existed = self.path / _WORK, self.path.exists()
-        if existed and not self.path.is_dir():
-            raise InputError(f"--out {self.path} is a file, not a folder")
-        if self.is_finished() and not resume:
-            raise InputError(f"{self.path} already holds a finished run: choose another --out")
-        if work.is_symlink():
-            raise InputError(f"{work} is a link, not a run's own folder")
+        """On leaving, the work folder stays only if it holds a checkpoint that someone could still use."""
+        existed = self.path.exists()
+        self._check_usable(resume)
+        if self.is_finished() and not self._checkpoint.exists():
+            yield  # Nothing will be written, and the folder may well be read-only.
+            return
+        lock = self._locked()
         try:
-            if existed and not work.exists() and not self.is_finished() and any(self.path.iterdir()):
-                raise InputError(f"the folder {self.path} is not empty: choose another --out")
-            work.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock = FileLock(work / "lock", blocking=False)
+            # Again: another process may have finished here between the first look and the lock.
+            self._check_usable(resume)
+            if self._checkpoint.exists() and not resume:
+                raise InputError(f"{self.path} holds an unfinished run: add --resume, or choose another --out")
+            yield
+        finally:
+            # Files go while the lock is held. Afterwards the folders may be another process's, so only empty ones go.
+            spent = [self._checkpoint] if self.is_finished() else []
+            for file in (*spent, _partial(self._checkpoint), self._lock):
+                with suppress(OSError):
+                    file.unlink()
+            lock.release()
+            for folder in (self._work,) if existed else (self._work, self.path):
+                with suppress(OSError):
+                    folder.rmdir()
+
+    def _check_usable(self, resume: bool) -> None:
+        try:
+            names = os.listdir(self.path)
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            if self.path.is_file():
+                raise InputError(f"--out {self.path} is a file, not a folder") from error
+            raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
+        if RECORD_FILE in names and not resume:
+            raise InputError(f"{self.path} already holds a finished run: choose another --out")
+        if names and RECORD_FILE not in names and _WORK not in names:
+            raise InputError(f"the folder {self.path} is not empty: choose another --out")
+        if self._work.is_symlink():
+            raise InputError(f"{self._work} is a link, not a run's own folder")
+
+    def _locked(self) -> BaseFileLock:
+        # filelock gives up a lock whose file was removed before it was won, which makes removing that file safe.
+        lock = FileLock(self._lock, blocking=False)
+        try:
+            self._work.mkdir(mode=0o700, parents=True, exist_ok=True)
             lock.acquire()
         except Timeout as error:
             raise InputError(f"another process is using {self.path}") from error
         except OSError as error:
             raise InputError(f"cannot write to {self.path}: {error.strerror}") from error
-        try:
-            if self._checkpoint.exists() and not resume:
-                raise InputError(f"{self.path} holds an unfinished run: add --resume, or choose another --out")
-            yield
-        finally:
-            lock.release()
-            if self.is_finished() or not self._checkpoint.exists():
-                shutil.rmtree(work)
-            if not existed:
-                with suppress(OSError):
-                    self.path.rmdir()
+        return lock

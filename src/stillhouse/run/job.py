@@ -1,26 +1,26 @@
 """One run from end to end: the checks, the folder, resuming, the distillation and its files."""
 
-import hashlib
-import json
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from stillhouse.cuts.students import Carving, Goal, Student, named_student
-from stillhouse.errors import InputError
-from stillhouse.graph import encoding
+from stillhouse.errors import InputError, first_line
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
+from stillhouse.graph.structure import Graph
+from stillhouse.images.files import Images
 from stillhouse.limits import check_model_size
-from stillhouse.models.classifier import Classifier
-from stillhouse.models.loading import ModelSpec, holds_weights, load_student, load_teacher
+from stillhouse.models.loading import ModelSpec, is_pretrained, load_student, load_teacher
 from stillhouse.progress import Progress
-from stillhouse.run.checkpoint import load_checkpoint
+from stillhouse.run import identity
+from stillhouse.run.checkpoint import CHECKPOINT_FORMAT, load_checkpoint
 from stillhouse.run.context import Context
 from stillhouse.run.finishing import write_run
 from stillhouse.run.folder import RunFolder, read_record
+from stillhouse.run.paths import shareable_path, shareable_settings, shareable_spec
 from stillhouse.run.record import Origin, build_record
 from stillhouse.run.stages import run_stages
 from stillhouse.runtime.target import Target
@@ -28,14 +28,16 @@ from stillhouse.settings.options import CarvingOptions, Settings, flag
 from stillhouse.stand_ins.own_images import OwnImages
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
-from stillhouse.training.ranks import joined
-
-# These change nothing in the student. The weights are compared by content, so their file may move.
-_FREE_ON_RESUME = {"resume", "quiet", "min_agreement", "save_images", "save_start", "weights", "labels", "trust"}
+from stillhouse.training.ranks import Ranks, joined
 
 
 def run_job(
-    spec: ModelSpec, student: ModelSpec | None, out: Path, settings: Settings, started: float
+    spec: ModelSpec,
+    student: ModelSpec | None,
+    out: Path,
+    settings: Settings,
+    started: float,
+    in_memory: Images | None = None,
 ) -> dict[str, Any]:
     """The record of the finished run."""
     keep_freed_memory()
@@ -48,71 +50,91 @@ def run_job(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         ranks.broadcast(lambda: stack.enter_context(folder.claimed(settings.resume)))
-        plan, batches = _earlier_plan(settings) if settings.plan else (None, None)
 
-        progress.show("loading")
-        classifier = load_teacher(spec, settings)
-        check_model_size(sum(tensor.nbytes for tensor in classifier.graph.tensors.values()))
-        identity: dict[str, Any] = {
-            "fingerprint": fingerprint(classifier),
-            "settings": settings.model_dump(mode="json"),
-            "ranks": ranks.count,
-        }
+        with ranks.failing_together():
+            plan, batches = _earlier_plan(settings) if settings.plan else (None, None)
+            progress.show("loading")
+            classifier = load_teacher(spec, settings)
+            check_model_size(sum(tensor.nbytes for tensor in classifier.graph.tensors.values()))
+            own = OwnImages([*settings.images, *([] if in_memory is None else [in_memory])], classifier.description)
+            torch.manual_seed(settings.seed)
+            named = None if student is None else load_student(student, classifier.description)
+            pretrained = student is not None and is_pretrained(student)
+            teacher_fingerprint = identity.teacher_fingerprint(classifier)
+            fingerprints: identity.Fingerprints = {
+                "teacher": teacher_fingerprint,
+                "student": named and identity.student_fingerprint(named, pretrained or isinstance(student, nn.Module)),
+                "plan": batches and identity.value_fingerprint([plan, batches]),
+                "images": identity.images_fingerprint(own.sets),
+            }
         if ranks.broadcast(folder.is_finished):
-            record = ranks.broadcast(lambda: read_record(out))
-            _check_same(
-                identity,
-                {"fingerprint": record["teacher"]["fingerprint"], "settings": record["settings"], "ranks": ranks.count},
-            )
-            return record
+            return ranks.broadcast(lambda: _finished_record(out, settings, fingerprints, classifier.graph))
         checkpoint = ranks.broadcast(lambda: load_checkpoint(folder))
-        if checkpoint:
-            _check_same(identity, checkpoint["identity"])
-        saved = checkpoint["ranks"][ranks.rank] if checkpoint else None
+        is_outdated = checkpoint is not None and checkpoint.get("format") != CHECKPOINT_FORMAT
+        saved = _saved_state(checkpoint, settings, fingerprints, ranks) if checkpoint and not is_outdated else None
 
-        own = OwnImages(settings.images, classifier.description)
-        torch.manual_seed(settings.seed)
         target, must_share = Target(), settings.method == "balanced"
         source: Carving | Student
-        if student is not None:
-            graph = load_student(student, classifier.description)
-            source = named_student(graph, classifier.graph, settings.share, must_share, holds_weights(student))
-        else:
-            progress.show("checking the target")
-            goal = Goal(settings.speedup, settings.shrink, plan)
-            source = Carving(classifier.graph, goal, target, settings.part(CarvingOptions), must_share)
+        with ranks.failing_together():
+            if named is not None:
+                source = named_student(named, classifier.graph, settings.share, must_share, pretrained)
+            else:
+                progress.show("checking the target")
+                goal = Goal(settings.speedup, settings.shrink, plan)
+                source = Carving(classifier.graph, goal, target, settings.part(CarvingOptions), must_share)
+            if is_outdated and ranks.leads:
+                folder.set_checkpoint_aside()
+                progress.note(_afresh_notes(folder)[-1])
 
         def save(states: list[Any]) -> None:
-            folder.save_checkpoint({"identity": identity, "ranks": states})
+            job = {"settings": settings.model_dump(mode="json"), "fingerprints": fingerprints}
+            folder.save_checkpoint({"format": CHECKPOINT_FORMAT, **job, "ranks": states})
 
         teacher, budget = Teacher(classifier, hardware), Budget(settings.budget, settings.steps, started)
         torch.manual_seed(settings.seed * ranks.count + ranks.rank)
         context = Context(budget, ranks, hardware, progress, save, saved)
-        if outcome := run_stages(teacher, source, own, target, settings, batches, context):
-            name = str(spec) if isinstance(spec, str | Path) else type(spec).__name__
-            origin = Origin(name, identity["fingerprint"], saved["step"] if saved else None)
-            record = build_record(outcome, teacher, origin, settings, context, out)
-            write_run(outcome, record, teacher.description, folder)
+        outcome = run_stages(teacher, source, own, target, settings, batches, context)
+        with ranks.failing_together():
+            if outcome:
+                name = type(spec).__name__ if isinstance(spec, nn.Module) else shareable_spec(str(spec))
+                origin = Origin(name, teacher_fingerprint, saved["step"] if saved else None)
+                shown = shareable_settings(settings)
+                record = build_record(outcome, teacher, origin, shown, context, shareable_path(out))
+                record |= {"fingerprints": fingerprints, "notes": record["notes"] + _afresh_notes(folder)}
+                write_run(outcome, record, teacher.description, folder)
         return ranks.broadcast(lambda: read_record(out))
 
 
-def fingerprint(classifier: Classifier) -> str:
-    """Of the graph, the weights and the preprocessing."""
-    description = asdict(classifier.description) | {"classes": None}
-    digest = hashlib.sha256(json.dumps([encoding.encode(classifier.graph), description]).encode())
-    for name in sorted(classifier.graph.tensors):
-        digest.update(classifier.graph.tensors[name].contiguous().numpy().tobytes())
-    return digest.hexdigest()
+def _finished_record(
+    out: Path, settings: Settings, fingerprints: identity.Fingerprints, teacher: Graph
+) -> dict[str, Any]:
+    record = read_record(out)
+    try:
+        if "fingerprints" in record:
+            identity.check_same_job(settings, fingerprints, record)
+        else:
+            identity.check_same_as_first_release(settings, teacher, record, out)
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"the run in {out} is damaged: {first_line(error)}") from error
+    return record
 
 
-def _check_same(now: dict[str, Any], before: dict[str, Any]) -> None:
-    for name, value in now["settings"].items():
-        if name not in _FREE_ON_RESUME and (earlier := before["settings"].get(name)) != value:
-            raise InputError(f"cannot resume: {flag(name)} was {earlier!r} and is now {value!r}")
-    if now["fingerprint"] != before["fingerprint"]:
-        raise InputError("cannot resume: the run began with another teacher, or with other weights")
-    if now["ranks"] != before["ranks"]:
-        raise InputError(f"cannot resume: the run had {before['ranks']} process(es) and now has {now['ranks']}")
+def _saved_state(
+    checkpoint: dict[str, Any], settings: Settings, fingerprints: identity.Fingerprints, ranks: Ranks
+) -> dict[str, Any]:
+    identity.check_same_job(settings, fingerprints, checkpoint)
+    if (count := len(checkpoint["ranks"])) != ranks.count:
+        raise InputError(f"cannot resume: the run had {count} process(es) and now has {ranks.count}")
+    return checkpoint["ranks"][ranks.rank]
+
+
+def _afresh_notes(folder: RunFolder) -> list[str]:
+    return [
+        f"This release cannot go on from another's checkpoint, so the run started afresh. That one is kept as {file}."
+        for file in folder.checkpoints_set_aside()
+    ]
 
 
 def _earlier_plan(settings: Settings) -> tuple[dict[str, Any] | None, tuple[int, int]]:

@@ -1,44 +1,55 @@
 """The user's own images."""
 
 import math
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from os import PathLike
 
 import torch
 from torch import Tensor
 
 from stillhouse.errors import InputError
-from stillhouse.images.files import PictureSet, open_pictures
+from stillhouse.images.files import Images, PictureSet, open_pictures
 from stillhouse.models.classifier import Description
+
+_MOST_TRIED = 200
 
 
 class OwnImages:
-    """What `--images` names. Files are read in a random order, and only as many as the run asks for."""
+    """What `--images` names, or images in memory. They are read in a random order, and only as the run asks."""
 
-    def __init__(self, paths: tuple[Path, ...], description: Description) -> None:
-        self.sets: list[PictureSet] = [open_pictures(path) for path in paths]
+    def __init__(self, sources: Sequence[Images], description: Description) -> None:
+        is_grey = description.input_shape[0] == 1
+        self.sets: list[PictureSet] = [open_pictures(source, for_grey_model=is_grey) for source in sources]
         self.description = description
         self.found, self.used, self.unreadable = sum(map(len, self.sets)), 0, 0
-        for path, pictures in zip(paths, self.sets, strict=True):
-            tried = range(0, len(pictures), math.ceil(len(pictures) / 200))
-            if all(self._read(pictures, index) is None for index in tried):
-                raise InputError(f"none of the {len(tried)} images tried in {path} can be read")
+        for source, pictures in zip(sources, self.sets, strict=True):
+            self._check_readable(pictures, f" in {source}" if isinstance(source, str | PathLike) else "")
 
-    def _read(self, pictures: PictureSet, index: int) -> Tensor | None:
+    def _check_readable(self, pictures: PictureSet, where: str) -> None:
+        errors = []
+        for index in range(0, len(pictures), math.ceil(len(pictures) / _MOST_TRIED)):
+            try:
+                self._read(pictures, index)
+                return
+            except InputError as error:
+                errors.append(str(error))
+        raise InputError(f"none of the {len(errors)} images tried{where} can be read. The first: {errors[0]}")
+
+    def _read(self, pictures: PictureSet, index: int) -> Tensor:
         shape = self.description.input_shape
-        try:
-            return self.description.framing.apply(pictures.read(index, at_least=2 * max(shape)), shape)
-        except InputError:
-            return None
+        return self.description.framing.apply(pictures.read(index, at_least=2 * max(shape)), shape)
 
     def shuffled(self) -> Iterator[Tensor]:
         """Bytes, an image at a time. The sets take turns, so that a large one does not drown a small one."""
         orders = [torch.randperm(len(pictures)).tolist() for pictures in self.sets]
         for turn in range(max(map(len, orders), default=0)):
             for pictures, order in zip(self.sets, orders, strict=True):
-                if turn < len(order):
+                if turn >= len(order):
+                    continue
+                try:
                     image = self._read(pictures, order[turn])
-                    self.used += image is not None
-                    self.unreadable += image is None
-                    if image is not None:
-                        yield image
+                except InputError:
+                    self.unreadable += 1
+                else:
+                    self.used += 1
+                    yield image
