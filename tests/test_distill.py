@@ -2,6 +2,7 @@
 
 import copy
 import shlex
+import shutil
 import subprocess
 import sys
 
@@ -108,10 +109,12 @@ def test_the_callers_teacher_and_random_state_come_back_unchanged(trained, tmp_p
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_the_reports_command_and_the_plan_repeat_the_run_bit_for_bit(finished, command, tmp_path):
-    words = [word for word in shlex.split(record_of(finished)["command"])[1:] if not word.startswith("--out")]
-    assert command(*words, "--plan", finished, "--out", tmp_path).status == 0
-    assert (tmp_path / "student.safetensors").read_bytes() == (finished / "student.safetensors").read_bytes()
+def test_the_reports_command_and_the_plan_repeat_the_run_bit_for_bit(finished, files, command, monkeypatch, tmp_path):
+    # The command names files from the working folder or, outside it, by their last names.
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "project"))
+    words = [word for word in shlex.split(record_of(finished)["command"])[3:] if not word.startswith("--out")]
+    assert command("distill", f"{TEACHERS}:small", *words, "--plan", finished, "--out", tmp_path / "run").status == 0
+    assert (tmp_path / "run/student.safetensors").read_bytes() == (finished / "student.safetensors").read_bytes()
 
 
 def test_a_time_budget_trains_and_an_earlier_run_is_a_teacher(finished, command, tmp_path):

@@ -9,14 +9,18 @@ import timm
 import torch
 from safetensors.torch import save_file
 
+import stillhouse
 import teachers
-from conftest import PREPROCESSING_FLAGS, TEACHERS
-from stillhouse.run.distillation import Distillation
+from conftest import PREPROCESSING, PREPROCESSING_FLAGS, TEACHERS
+from stillhouse.progress import Progress
 
 
 @pytest.fixture
 def refusal(command, monkeypatch, tmp_path):
-    monkeypatch.setattr(Distillation, "_gather", lambda _: pytest.fail("the long work began"))
+    def only_checks(_, phase, *details):
+        assert phase == "loading" or phase.startswith("checking"), f"the long work began: {phase}"
+
+    monkeypatch.setattr(Progress, "show", only_checks)
 
     def check(cause, *arguments):
         outcome = command("distill", *arguments, "--out", tmp_path / "run")
@@ -105,7 +109,22 @@ def test_a_folder_without_usable_images(teacher_flags, refusal, tmp_path):
     (photos := tmp_path / "photos").mkdir()
     refusal("holds no images", *teacher_flags, "--images", photos)
     (photos / "a.jpg").write_text("not a picture")
-    refusal("can be read", *teacher_flags, "--images", photos)
+    refusal(f"can be read. The first: cannot read the image {photos / 'a.jpg'}", *teacher_flags, "--images", photos)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"images": torch.full((2, 3, 16, 16), -2.0)}, "without the model's normalisation"),
+        ({"images": [(torch.zeros(3, 16, 16), 1)]}, "not tuple"),
+        ({"images": torch.zeros(2, 3, 16, 16), "method": "feedback"}, "would go unused"),
+        ({"student": teachers.narrow}, "not function"),
+    ],
+)
+def test_bad_arguments_in_python(options, cause, tmp_path):
+    with pytest.raises(stillhouse.InputError, match=cause):
+        stillhouse.distill(teachers.small(), out=tmp_path / "run", steps=2, **PREPROCESSING, **options)
+    assert not (tmp_path / "run").exists()
 
 
 def test_an_unknown_setting_suggests_the_right_name(teacher_flags, refusal, tmp_path):
@@ -135,6 +154,7 @@ def test_a_used_or_unwritable_folder_is_left_as_it_was(finished, teacher_flags, 
     assert command("distill", *teacher_flags, "--out", tmp_path, "--resume").refused("not empty")
     assert command("distill", *teacher_flags, "--out", finished).refused("finished run")
     assert command("distill", *teacher_flags, "--out", tmp_path / "thesis.txt/run").refused("cannot write")
+    assert command("distill", *teacher_flags, "--out", tmp_path / "thesis.txt").refused("is a file")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
     assert (finished / "student.onnx").read_bytes() == before
 

@@ -1,4 +1,4 @@
-"""Nothing that someone sends runs code, reads elsewhere or uses the network."""
+"""Nothing that someone sends runs code, reads elsewhere or uses the network, and a run names no private path."""
 
 import json
 import os
@@ -6,12 +6,14 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx
 import pytest
 import torch
 
-from conftest import PREPROCESSING_FLAGS, TEACHERS
+from conftest import PREPROCESSING_FLAGS, ROOT, TEACHERS, record_of
+from stillhouse.run.paths import shareable_spec
 
 
 class Trap:
@@ -34,6 +36,7 @@ def test_pickled_objects_are_never_opened(teacher_flags, command, tmp_path):
     assert command("inspect", trap, *PREPROCESSING_FLAGS).refused("--trust")
     assert command("distill", *teacher_flags, "--out", tmp_path / "run", "--resume").refused("damaged")
     assert not (tmp_path / "sprung").exists()
+    assert trap.exists(), "a damaged checkpoint is left for its owner"
 
 
 @pytest.mark.parametrize("operator", ["from_file", "os.system", "__class__", "save"])
@@ -59,6 +62,43 @@ def test_a_later_format_asks_for_an_upgrade(run, command):
     model = json.loads((run / "model.json").read_text(encoding="utf-8"))
     (run / "model.json").write_text(json.dumps(model | {"format": 99}))
     assert command("inspect", run).refused("upgrade")
+
+
+def test_a_run_names_no_absolute_path(teacher_flags, finished, files, command, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    images = shutil.copy(files / "test.npz", tmp_path / "data")
+    paths = [
+        "--images",
+        images,
+        "--labels",
+        files / "labels.txt",
+        "--student",
+        f"{TEACHERS}:narrow",
+        "--plan",
+        finished,
+    ]
+    assert command("distill", *teacher_flags, *paths, "--steps=2", "--out", tmp_path / "out").status == 0
+    for file in (tmp_path / "out").iterdir():
+        assert not [home for home in (ROOT, tmp_path.parent) if bytes(home) in file.read_bytes()], file.name
+    words = set(record_of(tmp_path / "out")["command"].split())
+    assert {"teachers.py:small", "--weights=weights.safetensors", "--images=data/test.npz"} <= words
+
+
+@pytest.mark.parametrize(
+    ("spec", "shown"),
+    [
+        ("timm:{}/models/a", "timm:a"),
+        ("timm:local-dir:{}/a/", "timm:local-dir:a"),
+        ("hf:{}/b/../a", "hf:a"),
+        ("hf:microsoft/resnet-50", "hf:microsoft/resnet-50"),
+        ("models/a.onnx", "models/a.onnx"),
+    ],
+)
+def test_a_models_name_hides_the_home_folder_even_from_above(spec, shown, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path / "ada"))
+    monkeypatch.chdir(tmp_path)
+    assert shareable_spec(spec.format(Path.home())) == shown
 
 
 def test_a_local_run_makes_no_connection(teacher_flags, command, monkeypatch, tmp_path):
