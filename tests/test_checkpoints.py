@@ -15,12 +15,12 @@ import torch
 import torchvision
 import transformers
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import teachers
 from conftest import PREPROCESSING, TEACHERS, classifier_of
-from stillhouse import InputError, limits
+from stillhouse import InputError, distill, limits
 from stillhouse.graph.network import Network
 from stillhouse.images.framing import Framing
 from stillhouse.models.checkpoint import Checkpoint
@@ -309,6 +309,17 @@ def test_a_tagged_timm_student_starts_from_its_published_weights(channels, class
     images = torch.rand(2, channels, 32, 32)
     expected = published((images - torch.tensor(config.mean).view(3, 1, 1)) / 0.5)
     torch.testing.assert_close(Network(student)(images), expected)
+
+
+def test_published_weights_are_not_replaced_by_the_teachers_namesakes(monkeypatch, tmp_path):
+    published, teacher = timm.create_model("test_resnet"), timm.create_model("test_resnet", num_classes=4)
+    save_file(published.state_dict(), tmp_path / "hub.safetensors")
+    config = timm.models._registry._model_pretrained_cfgs["test_resnet.r160_in1k"]
+    monkeypatch.setattr(config, "file", str(tmp_path / "hub.safetensors"))
+    given = {"student": "timm:test_resnet.r160_in1k", "steps": 1, "synthesis": "none", "save_start": True}
+    run = distill(teacher, out=tmp_path / "run", **given, **PREPROCESSING | {"input_shape": (3, 32, 32)})
+    start = load_file(run.path / "start/student.safetensors")
+    assert torch.equal(start["layer1.0.conv1.weight"], published.layer1[0].conv1.weight)
 
 
 def test_a_torchvision_student_starts_from_the_weights_that_it_names(monkeypatch):
