@@ -204,7 +204,7 @@ def _backbone(spec: str, teacher: Description) -> Source:
 
 def _untrained(spec: ModelSpec, classes: int, channels: int) -> nn.Module:
     if isinstance(spec, nn.Module):
-        return copy.deepcopy(spec).cpu()
+        return copy.deepcopy(check_module(spec)).cpu()
     kind, _, name = str(spec).partition(":")
     if kind == "builtin":
         return built_within_limit(lambda: python.builtin_module(name, classes, channels))

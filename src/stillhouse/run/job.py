@@ -60,11 +60,12 @@ def run_job(
             torch.manual_seed(settings.seed)
             named = None if student is None else load_student(student, classifier.description)
             pretrained = student is not None and is_pretrained(student)
+            brings_weights = pretrained or isinstance(student, nn.Module)
             teacher_fingerprint = identity.teacher_fingerprint(classifier)
             fingerprints: identity.Fingerprints = {
                 "teacher": teacher_fingerprint,
-                "student": named and identity.student_fingerprint(named, pretrained or isinstance(student, nn.Module)),
-                "plan": batches and identity.value_fingerprint([plan, batches]),
+                "student": identity.student_fingerprint(named, brings_weights) if named else None,
+                "plan": identity.value_fingerprint([plan, batches]) if settings.plan else None,
                 "images": identity.images_fingerprint(own.sets),
             }
         if ranks.broadcast(folder.is_finished):

@@ -149,7 +149,7 @@ def _preprocessing(name: str, outline: Any, arguments: dict[str, Any], options: 
     given = {"mean": options.mean, "std": options.std}
     layers, keys = (config, trained_with, given), _Preprocessing.model_fields
     try:
-        stated = _Preprocessing(**{key: layer[key] for layer in layers for key in keys if layer.get(key)})
+        stated = _Preprocessing.model_validate({key: each[key] for each in layers for key in keys if each.get(key)})
     except ValidationError as error:
         fault = error.errors()[0]
         raise InputError(
