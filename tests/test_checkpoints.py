@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +26,7 @@ from stillhouse.images.framing import Framing
 from stillhouse.models.checkpoint import Checkpoint
 from stillhouse.models.loading import divide_options, is_pretrained, load_scorer, load_student, load_teacher
 from stillhouse.models.sources import timm_models, torchvision_models, transformers_models
-from stillhouse.models.weights import load_into
+from stillhouse.models.weights import build_to_fit, load_into
 from stillhouse.settings.options import TeacherOptions
 
 NO_OPTIONS = TeacherOptions()
@@ -69,6 +69,8 @@ def plain():
         lambda state: {"model": state, "names": np.array(["a"]), "mask": np.eye(2) > 0, "out": Path("runs")},
         lambda state: {"model": state, "optimizer": {"state": {0: {"exp_avg": torch.ones(3, 3)}}}},
         lambda state: {"model": state, "best_model": dict(state)},
+        lambda state: {"model": state, "history": defaultdict(list, loss=[0.5]), "last": deque([1, 2], 5)},
+        lambda state: (state, {"epochs": range(9)}, 3),
     ],
 )
 @pytest.mark.parametrize("zipped", [True, False])
@@ -101,10 +103,15 @@ def test_two_sets_of_weights_are_a_question(pack, keys, plain, saved):
         assert same(load_into(teachers.small(), saved(pack(*states), key)), state)
 
 
-def test_an_average_without_buffers_is_still_a_choice(plain, saved):
-    content = {"model": plain, "ema": dict(teachers.small().named_parameters())}
+@pytest.mark.parametrize("pack", [dict, lambda named: {"shadow_params": list(named.values())}])
+def test_an_average_of_the_parameters_alone_is_a_choice_and_takes_the_models_statistics(pack, plain, saved):
+    plain["stem.1.running_mean"] += 1
+    averaged = dict(teachers.small().named_parameters())
+    content = {"model": plain, "ema": pack(averaged)}
     with pytest.raises(InputError, match="model, ema"):
         load_into(teachers.small(), saved(content))
+    module, _ = build_to_fit(teachers.Small, saved(content, "ema"))
+    assert same(module, plain | averaged)
 
 
 @pytest.mark.parametrize(
@@ -115,6 +122,7 @@ def test_an_average_without_buffers_is_still_a_choice(plain, saved):
         (lambda state: state | {"blocks.0.gamma": torch.ones(16)}, "not in the model.*gamma"),
         (lambda state: state | {"head2.weight": torch.ones(2, 4)}, "not in the model.*head2"),
         (lambda state: under("body.", state) | {"top.weight": torch.ones(2, 4)}, "top.weight.*--weights-key body"),
+        (lambda state: under("1.", state) | {"0.mean": torch.ones(3)}, "0.mean.*--weights-key 1"),
         (lambda _: {"other": torch.ones(1)}, "do not fit"),
         (lambda _: [torch.ones(1)], "no named tensors"),
     ],

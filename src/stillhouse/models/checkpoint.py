@@ -4,7 +4,7 @@ import argparse
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -35,8 +35,16 @@ _SKIPPED_NAMES = (
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *(f"{home}.{name}" for home in ("pathlib", "pathlib._local") for name in ("PosixPath", "WindowsPath")),
     *(f"datetime.{name}" for name in ("date", "datetime", "timedelta", "timezone")),
+    *(f"builtins.{name}" for name in ("dict", "float", "int", "list", "range")),
 )
-_HARMLESS: list[Any] = [argparse.Namespace, SimpleNamespace, *((_Skipped, name) for name in _SKIPPED_NAMES)]
+_HARMLESS: list[Any] = [
+    argparse.Namespace,
+    SimpleNamespace,
+    *((_Skipped, name) for name in _SKIPPED_NAMES),
+    # Training histories. PyTorch's reader fills only plain containers.
+    (lambda *_: {}, "collections.defaultdict"),
+    (lambda *_: [], "collections.deque"),
+]
 
 
 @dataclass(frozen=True)
@@ -49,9 +57,20 @@ class Checkpoint:
     @cached_property
     def containers(self) -> list[dict[str, Tensor]]:
         """The tensors of each dictionary in the file, under their whole paths, such as `state_dict.fc.bias`."""
-        if containers := [tensors for tensors in _containers(self._content, "", _MAX_NESTING) if tensors]:
+        found = ({name: value for name, value in each.items() if isinstance(value, Tensor)} for each in self._entries())
+        if containers := [tensors for tensors in found if tensors]:
             return containers
         raise InputError(f"{self.path} holds no named tensors: save the model's state_dict()")
+
+    @property
+    def lists(self) -> dict[str, Sequence[Tensor]]:
+        """Tensors without names, by the path of their list. Some libraries save an average of the weights so."""
+        values = ((name, value) for each in self._entries() for name, value in each.items())
+        lists = ((name, value) for name, value in values if isinstance(value, list | tuple) and value)
+        return {name: value for name, value in lists if all(isinstance(item, Tensor) for item in value)}
+
+    def _entries(self) -> Iterator[dict[str, Any]]:
+        return _dictionaries(self._content, "", _MAX_NESTING)
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -79,6 +98,8 @@ class Checkpoint:
                 check_model_size(self.path.stat().st_size)
                 raise InputError(f"there is not enough memory to open {self.path}") from error
             raise InputError(f"{self.path} is truncated, or is no weights file: {first_line(error)}") from error
+        if isinstance(content, list | tuple):
+            return {place: each for place, each in enumerate(content) if isinstance(each, Mapping)}
         return content if isinstance(content, Mapping) else {}
 
 
@@ -100,8 +121,8 @@ def _is_uncompressed_zip(path: Path) -> bool:
         return False
 
 
-def _containers(content: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[dict[str, Tensor]]:
-    yield {f"{prefix}{name}": value for name, value in content.items() if isinstance(value, Tensor)}
+def _dictionaries(content: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[dict[str, Any]]:
+    yield {f"{prefix}{name}": value for name, value in content.items()}
     for name, value in content.items():
         if depth and isinstance(value, Mapping):
-            yield from _containers(value, f"{prefix}{name}.", depth - 1)
+            yield from _dictionaries(value, f"{prefix}{name}.", depth - 1)

@@ -27,6 +27,7 @@ _UNPREFIXED = "top"
 def weights_for(module: nn.Module, checkpoint: Checkpoint) -> State:
     """Under the module's names. Tensors that may be parts of another architecture stay in, for the caller to refuse."""
     tensors = {name: tensor for container in checkpoint.containers for name, tensor in container.items()}
+    tensors |= _listed_parameters(module, checkpoint)
     own = module.state_dict().keys()
     sets = _rivals(_sets(tensors, own), tensors, module)
     if not sets:
@@ -36,27 +37,44 @@ def weights_for(module: nn.Module, checkpoint: Checkpoint) -> State:
         )
     prefix = _choose(sets, tensors, checkpoint)
     state = {name: tensors[stored] for name, stored in sets[prefix].items()}
+    buffers = dict(module.named_buffers())
+    if buffers.keys().isdisjoint(state):
+        # An average of the parameters alone is used with the trained model's own statistics.
+        owners = [names for names in sets.values() if not buffers.keys().isdisjoint(names)]
+        if len(owners) == 1:
+            state |= {name: tensors[stored] for name, stored in owners[0].items() if name in buffers}
 
     claimed = {stored for names in sets.values() for stored in names.values()}
     rivals = tuple(other for other in sets if not prefix.startswith(other))
     homes = (each for each in checkpoint.containers if not each.keys().isdisjoint(sets[prefix].values()))
     leftovers = [name for home in homes for name in home if name not in claimed and not name.startswith(rivals)]
     parts = {name.partition(".")[0] for name in own}
-    recomputed = dict(module.named_buffers())
     for stored in leftovers:
         name = stored.removeprefix(prefix)
-        if name.endswith(_COUNTERS) or name in recomputed:
+        if name.endswith(_COUNTERS) or name in buffers:
             continue
         is_layer = _is_layer(stored, tensors) and not _TRAINING_ONLY.search(name)
         if stored.startswith(prefix):
             if is_layer or name.partition(".")[0] in parts:
                 state[name] = tensors[stored]
-        elif is_layer and checkpoint.key is None:
+        elif (is_layer or _is_normalisation(name)) and checkpoint.key is None:
             raise InputError(
                 f"{checkpoint.path} holds this model under {_name(prefix)}, and also {stored}, which may be part of "
                 f"the classifier. Give the whole model as TEACHER, or leave the rest out: --weights-key {_name(prefix)}"
             )
     return state
+
+
+def _listed_parameters(module: nn.Module, checkpoint: Checkpoint) -> State:
+    """Names the tensors of each list that runs like the module's parameters. The number of classes may yet differ."""
+    parameters = dict(module.named_parameters())
+    axes = [tensor.ndim for tensor in parameters.values()]
+    return {
+        f"{path}.{name}": tensor
+        for path, tensors in checkpoint.lists.items()
+        if [tensor.ndim for tensor in tensors] == axes
+        for name, tensor in zip(parameters, tensors, strict=True)
+    }
 
 
 def _sets(stored_names: Collection[str], own: Collection[str]) -> _Sets:
@@ -120,6 +138,11 @@ def _named(key: str, prefixes: list[str]) -> list[str]:
 
 def _name(prefix: str) -> str:
     return prefix.removesuffix(".") or _UNPREFIXED
+
+
+def _is_normalisation(name: str) -> bool:
+    """A wrapper's own, which the model's library knows nothing of."""
+    return name.rpartition(".")[2] in ("mean", "std") and not _TRAINING_ONLY.search(name)
 
 
 def _is_layer(name: str, tensors: State) -> bool:
