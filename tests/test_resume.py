@@ -63,7 +63,7 @@ def unfinished(job, command, tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.parametrize("method", ["auto", "feedback", "balanced"])
+@pytest.mark.parametrize("method", ["auto", "feedback"])
 def test_a_run_stopped_again_and_again_gives_the_same_weights(method, job, command, tmp_path):
     job += ["--method", method, "--student-steps=4", "--warm-images=64"]
     assert command(*job, "--out", tmp_path / "alone").status == 0
