@@ -17,7 +17,7 @@ from stillhouse.graph.tracing import probe_images
 
 _TOKENS = "tokens"
 # How far through the blocks each drop comes.
-_AFTER = (0.25, 0.45, 0.65)
+_AFTER = (1 / 3, 1 / 2, 2 / 3)
 _FEWEST = 4
 
 
