@@ -31,7 +31,7 @@ _OTHERS = frozenset(
     batch_norm layer_norm group_norm prelu softmax.int log_softmax.int matmul scaled_dot_product_attention
     conv1d conv_transpose2d.input avg_pool1d avg_pool3d upsample_bicubic2d.vec pixel_shuffle pixel_unshuffle im2col
     reshape permute slice.Tensor select.int cat expand repeat pad flip roll index_select gather cumsum unfold
-    select_scatter slice_scatter
+    select_scatter slice_scatter argsort
     """.split()  # noqa: SIM905
 )
 OPERATORS = ELEMENTWISE | SPATIAL | REDUCTIONS | LAYERS | _OTHERS

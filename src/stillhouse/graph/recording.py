@@ -4,15 +4,16 @@ In inference mode a dispatch mode sees whole operators such as `conv2d` and `lay
 the input is simply computed, and reaches the record as a constant.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from stillhouse.errors import InputError
 from stillhouse.graph.operators import OPERATORS
@@ -61,12 +62,18 @@ def _transpose(x: Tensor, first: int, second: int) -> Tensor:
     return x.permute(order)
 
 
+def _top(x: Tensor, count: int, dim: int = -1, largest: bool = True, _: bool = True) -> tuple[Tensor, Tensor]:
+    indices = aten.slice(aten.argsort.default(x, dim, largest), dim, 0, count)
+    return x.gather(dim, indices), indices
+
+
 # Where PyTorch's own decomposition would hide the structure that carving looks for.
 _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.convolution.default: _convolution,
     aten._convolution.default: _convolution,
     aten.transpose.int: _transpose,
     aten.index.Tensor: _index,
+    aten.topk.default: _top,
     aten.adaptive_max_pool2d.default: _adaptive_max_pool,
     aten.split_with_sizes.default: _split,
     aten.split.Tensor: _split_evenly,
@@ -84,26 +91,31 @@ _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
 }
 
 
-class Recording(TorchDispatchMode):
-    """`nodes` refer to each other by name, and hold constants as tensors. `origins` says what each was made from."""
+def unsupported(operator: str) -> InputError:
+    return InputError(f"the model uses the operator {operator}, which is not supported")
 
-    def __init__(self, module: nn.Module, image: Tensor) -> None:
+
+class Recording(TorchDispatchMode):
+    """`nodes` refer to each other by name, and hold constants as tensors. `origins` says what each was made from.
+
+    Results are held weakly, so recording takes no more memory than running. An operator that is not on the fixed list
+    is recorded too: it does no harm unless the chosen output needs it.
+    """
+
+    def __init__(self, named: Mapping[str, Tensor], image: Tensor) -> None:
         super().__init__()
         self.nodes: list[Node] = []
-        self.origins: dict[int, str] = {
-            id(t): name for name, t in (*module.named_parameters(), *module.named_buffers())
-        }
-        self.results: dict[int, str] = {id(image): INPUT}
-        self._windows: dict[int, tuple[Tensor, Node]] = {}
-        self._alive: list[Any] = [image]  # An id stays unique only while its tensor lives.
+        self.origins = WeakIdKeyDictionary({tensor: name for name, tensor in named.items()})
+        self.results = WeakIdKeyDictionary({image: INPUT})
+        self._windows = WeakIdKeyDictionary()
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = [leaf for leaf in leaves([args, list(kwargs.values())]) if isinstance(leaf, Tensor)]
         packet = func.overloadpacket.__name__
-        if packet in _SHAPED_LIKE or not any(id(tensor) in self.results for tensor in tensors):
+        if packet in _SHAPED_LIKE or not any(tensor in self.results for tensor in tensors):
             return self._constant(func(*args, **kwargs), tensors)
-        if packet == "type_as" and id(args[0]) not in self.results:
+        if packet == "type_as" and args[0] not in self.results:
             return self._constant(func(*args, **kwargs), tensors)
         if packet in ("item", "_local_scalar_dense", "is_nonzero", "equal"):
             raise InputError("the model branches on the values in an image, so it has no fixed graph")
@@ -115,7 +127,7 @@ class Recording(TorchDispatchMode):
             return self._add("reshape", {"self": source, "shape": list(result.shape)}, result)
         if packet.endswith("_") and not packet.endswith("__"):
             return self._in_place(func, args, kwargs)
-        if packet == "matmul" and id(args[1]) not in self.results and args[1].ndim == 2:
+        if packet == "matmul" and args[1] not in self.results and args[1].ndim == 2:
             with self:
                 return aten.linear(args[0], args[1].T)
         name = func.name().removeprefix("aten::")
@@ -126,7 +138,11 @@ class Recording(TorchDispatchMode):
             if result is NotImplemented and func in decomposition_table:
                 result = decomposition_table[func](*args, **kwargs)
         if result is NotImplemented:
-            raise InputError(f"the model uses the operator {func.name()}, which is not supported")
+            result = func(*args, **kwargs)
+            for part in leaves(result):
+                if not isinstance(part, Tensor):
+                    raise unsupported(func.name())
+                self._add(func.name(), {"inputs": [self._argument(t) for t in tensors if t in self.results]}, part)
         return result
 
     def _record(self, name: str, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -135,34 +151,31 @@ class Recording(TorchDispatchMode):
         given |= {argument.name: value for argument, value in zip(schema, args, strict=False)} | kwargs
         result = self._add(name, {k: map_leaves(v, self._argument) for k, v in given.items()}, func(*args, **kwargs))
         if name in ("select.int", "slice.Tensor"):
-            self._windows[id(result)] = args[0], self.nodes[-1]
+            self._windows[result] = args[0], self.nodes[-1]
         return result
 
     def _argument(self, leaf: Any) -> Any:
-        return Ref(self.results[id(leaf)]) if isinstance(leaf, Tensor) and id(leaf) in self.results else leaf
+        return Ref(self.results[leaf]) if isinstance(leaf, Tensor) and leaf in self.results else leaf
 
     def _add(self, op: str, args: dict[str, Any], result: Tensor) -> Tensor:
         self.nodes.append(Node(f"{op.partition('.')[0]}:{len(self.nodes)}", op, args))
-        self.results[id(result)] = self.nodes[-1].name
-        self._alive.append(result)
+        self.results[result] = self.nodes[-1].name
         return result
 
     def _constant(self, result: Any, sources: list[Tensor]) -> Any:
-        origin = next((self.origins[id(source)] for source in sources if id(source) in self.origins), None)
+        origin = next((self.origins[source] for source in sources if source in self.origins), None)
         for leaf in leaves(result):
             if origin and isinstance(leaf, Tensor):
-                self.origins.setdefault(id(leaf), origin)
-                self._alive.append(leaf)
+                self.origins.setdefault(leaf, origin)
         return result
 
     def _pass_through(self, result: Tensor, source: Tensor, fresh: bool) -> Tensor:
         if result.dtype != source.dtype and not (result.is_floating_point() and source.is_floating_point()):
             dtype = torch.float32 if result.is_floating_point() else result.dtype
             return self._add("to.dtype", {"self": self._argument(source), "dtype": dtype}, result)
-        self.results[id(result)] = self.results[id(source)]
-        if id(source) in self._windows and not fresh:
-            self._windows[id(result)] = self._windows[id(source)]
-        self._alive.append(result)
+        self.results[result] = self.results[source]
+        if source in self._windows and not fresh:
+            self._windows[result] = self._windows[source]
         return result
 
     def _in_place(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -174,10 +187,9 @@ class Recording(TorchDispatchMode):
         target.copy_(result)
         changed = target
         if isinstance(source, Ref):
-            self.results[id(target)] = source.name
-            self._alive.append(target)
-        while id(changed) in self._windows:
-            changed, window = self._windows[id(changed)]
+            self.results[target] = source.name
+        while changed in self._windows:
+            changed, window = self._windows[changed]
             scatter = window.op.partition(".")[0] + "_scatter"
             self._add(scatter, window.args | {"self": self._argument(changed), "src": source}, changed)
             source = self._argument(changed)

@@ -1,67 +1,75 @@
-"""Joins what a source says with what the user says, and finds out what the model's outputs are."""
+"""Joins what a source says with what the user says, and with what the model shows when it runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stillhouse.errors import InputError, first_line
-from stillhouse.graph.network import value_shapes
-from stillhouse.graph.structure import Graph, Node, Ref
-from stillhouse.graph.tracing import probe_images, trace
+from stillhouse.graph.structure import Graph
+from stillhouse.graph.tracing import differ, probe_images, run_graph, trace
 from stillhouse.images.framing import Framing
 from stillhouse.limits import MAX_CLASSES, check_input_shape
-from stillhouse.models.classifier import Classifier, Description, Emits, Native, Outputs
+from stillhouse.models import heads
+from stillhouse.models.classifier import Classifier, Description, Native
 from stillhouse.models.conventions import Convention
+from stillhouse.models.endings import Reading, read_ending
 from stillhouse.models.label_files import read_labels
+from stillhouse.models.regressors import refuse_regressor
 from stillhouse.models.source import Source
 from stillhouse.settings.options import TeacherOptions
 
-_TINY = 1e-30
-_SQUASHES = {"softmax.int", "log_softmax.int", "sigmoid", "log_sigmoid"}
+_PROBES = 3
 
 
 @dataclass(frozen=True)
 class Understood:
-    module: nn.Module
-    description: Description
-    place: int = 0
+    """How to feed a model, and which of its outputs to read. `seen` is that output for a few images."""
+
+    source: Source
+    options: TeacherOptions
+    shape: tuple[int, int, int]
+    convention: Convention
+    head: str
+    seen: Tensor
 
     def scores_of(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
-        return lambda images: _scores(module(self.description.native.convention.apply(images)), len(images), self.place)
+        return lambda images: heads.as_rows(heads.named_outputs(module(self.convention.apply(images)))[self.head])
 
-    def logits_of(self, module: nn.Module) -> Callable[[Tensor], Tensor]:
-        def logits(images: Tensor) -> Tensor:
-            scores = self.scores_of(module)(images)
-            if self.description.native.emits != "probabilities":
-                return scores
-            return scores.logit(1e-7) if self.description.outputs == "sigmoid" else scores.clamp_min(_TINY).log()
+    def description(self, reading: Reading) -> Description:
+        source, options, logits = self.source, self.options, self.seen[0].numel()
+        if reading.outputs and options.outputs not in (None, reading.outputs):
+            raise InputError(f"--outputs is {options.outputs}, but this model's outputs are {reading.outputs}")
+        framing = source.framing or Framing()
+        if source.input_shape not in (None, self.shape):
+            framing = replace(framing, resize=None)
+        ends = source.input_name, source.output_name, source.input_dtype
+        native = Native(self.convention, reading.emits, *ends, output_shape=tuple(self.seen.shape[1:]))
+        kind = reading.outputs or options.outputs or source.outputs or "softmax"
+        names = source.classes if source.classes and len(source.classes) == max(logits, 2) else None
+        return _with_names_and_framing(Description(self.shape, logits, kind, names, framing, native), options)
 
-        return logits
+    def classifier(self, graph: Graph) -> Classifier:
+        """From the graph of `scores_of`."""
+        if not graph.layers():
+            raise InputError("the model is no classifier that can be distilled: it has no convolution or linear layer")
+        reading, graph = read_ending(graph, heads.as_rows(self.seen))
+        return Classifier(graph, self.description(reading))
 
-    def with_logits(self, graph: Graph) -> Classifier:
-        """The graph of `scores_of`, ending in logits: without its last softmax or sigmoid, or else with a logarithm."""
-        if self.description.native.emits == "logits":
-            return Classifier(graph, self.description)
-        nodes, tail = graph.by_name(), graph.nodes[-1]
-        while tail.op in ("reshape", "log", "exp") and tail["self"] in nodes:
-            tail = nodes[tail["self"]]
-        if tail.op in _SQUASHES:
-            ending = [Node("logits", "reshape", {"self": tail.args["self"], "shape": [-1, self.description.logits]})]
-            if value_shapes(graph)[tail.name] == (1, self.description.logits):
-                return Classifier(graph.ending_at(tail["self"]), self.description)
-        elif self.description.native.emits == "probabilities":
-            floored = Node("floored", "clamp_min", {"self": Ref(graph.output), "min": _TINY})
-            ending = [floored, Node("logits", "log", {"self": Ref("floored")})]
-        else:
-            ending = []
-        return Classifier(graph.edited(graph.nodes + ending), self.description)
+    def refuse_regressor(self, classifier: Classifier) -> None:
+        """Unless the user or the model's own config says that its one number is a logit."""
+        is_one_number = classifier.description.logits == 1 and classifier.description.native.emits == "logits"
+        if is_one_number and not (self.options.outputs or self.source.outputs):
+            refuse_regressor(classifier.graph)
 
 
-def understand(source: Source, options: TeacherOptions) -> Understood:
+def understand(
+    source: Source, options: TeacherOptions, lineages: Callable[[], dict[str, heads.Lineage]] | None = None
+) -> Understood:
+    """`lineages` is for a module whose operators cannot be recorded."""
     shape = options.input_shape or source.input_shape
     if shape is None:
         raise InputError("the model does not say what size of image it takes: give --input-shape, such as 3x224x224")
@@ -69,7 +77,7 @@ def understand(source: Source, options: TeacherOptions) -> Understood:
     convention = _convention(source, options, shape[0])
     try:
         with torch.no_grad():
-            output = source.module(convention.apply(probe_images(8, shape)))
+            outputs = heads.named_outputs(source.module(convention.apply(probe_images(_PROBES, shape))))
     except InputError:
         raise
     except Exception as error:
@@ -77,29 +85,48 @@ def understand(source: Source, options: TeacherOptions) -> Understood:
             f"the model fails on images of shape {'x'.join(map(str, shape))} (are the channels, the size and "
             f"--layout right?): {first_line(error)}"
         ) from error
-    place = _place_of_scores(source.module, convention, shape, len(_candidates(output, 8)))
-    scores = _scores(output, 8, place)
-    if scores.shape[1] > MAX_CLASSES:
-        raise InputError(f"the model has {scores.shape[1]:,} outputs, and the limit is {MAX_CLASSES:,} classes")
-    emits, outputs = _meaning(scores, lambda: _ends_in_sigmoid(source.module, convention, shape, place))
-    if outputs and options.outputs not in (None, outputs):
-        raise InputError(f"--outputs is {options.outputs}, but this model's outputs are {outputs}")
-    framing = source.framing or Framing()
-    if source.input_shape not in (None, shape):
-        framing = replace(framing, resize=None)
-    native = Native(convention, emits, source.input_name, source.output_name, source.input_dtype)
-    kind = outputs or options.outputs or source.outputs or "softmax"
-    names = source.classes if source.classes and len(source.classes) == max(scores.shape[1], 2) else None
-    description = Description(shape, scores.shape[1], kind, names, framing, native)
-    return Understood(source.module, _with_names_and_framing(description, options), place)
+    lineages = lineages or partial(heads.recorded_lineages, source.module, convention, shape)
+    head = heads.choose(outputs, _PROBES, options.head, lineages)
+    if (count := outputs[head][0].numel()) > MAX_CLASSES:
+        raise InputError(f"the model has {count:,} outputs, and the limit is {MAX_CLASSES:,} classes")
+    if not outputs[head].isfinite().all():
+        raise InputError("the model's outputs are not finite: check its weights and normalisation")
+    return Understood(source, options, shape, convention, head, outputs[head])
+
+
+def traced(understood: Understood, module: nn.Module) -> Classifier:
+    graph = trace(understood.scores_of(module), module, understood.shape)
+    # Frozen models keep their weights as buffers or constants.
+    layers = (node for node in graph.nodes if node.op in ("conv2d", "linear", "layer_norm"))
+    weights = {name for node in layers for name in node.inputs} & graph.tensors.keys()
+    classifier = understood.classifier(replace(graph, learned=graph.learned | weights))
+    check_images_are_independent(partial(run_graph, classifier.graph), understood.shape)
+    understood.refuse_regressor(classifier)
+    return classifier
+
+
+def check_images_are_independent(logits_of: Callable[[Tensor], Tensor], shape: tuple[int, int, int]) -> None:
+    images = probe_images(2, shape)
+    together = logits_of(images)
+    try:
+        alone = torch.cat([logits_of(image[None]) for image in images])
+    except (RuntimeError, IndexError, ValueError):
+        alone = None
+    if alone is None or differ(alone, together):
+        raise InputError(
+            "the model's answer for an image depends on the rest of the batch, so no student can copy it: does it "
+            "have a batch norm without stored statistics, or a mean or softmax over the batch axis?"
+        )
 
 
 def redescribe(stored: Description, options: TeacherOptions) -> Description:
     """Our own files carry their normalisation inside, so only names and framing are the user's to change."""
-    for name in ("weights", "mean", "std", "layout", "channel_order", "input_range"):
+    for name in ("weights", "weights_key", "mean", "std", "layout", "channel_order", "input_range"):
         if getattr(options, name) is not None:
             flag = name.replace("_", "-")
             raise InputError(f"a Stillhouse student carries its own weights and preprocessing: leave out --{flag}")
+    if options.head is not None:
+        raise InputError("a Stillhouse student has one output: leave out --head")
     if options.input_shape not in (None, stored.input_shape):
         raise InputError(f"this student takes {'x'.join(map(str, stored.input_shape))}: leave out --input-shape")
     return _with_names_and_framing(replace(stored, outputs=options.outputs or stored.outputs), options)
@@ -127,61 +154,6 @@ def _convention(source: Source, options: TeacherOptions, channels: int) -> Conve
     )
 
 
-def _candidates(output: Any, batch: int) -> list[Any]:
-    if isinstance(output, Mapping):
-        output = output["logits"] if "logits" in output else list(output.values())
-    output = getattr(output, "logits", output)
-    if not isinstance(output, list | tuple):
-        return [output]
-    floats = [each for each in output if isinstance(each, Tensor) and each.is_floating_point()]
-    return [each for each in floats if each.ndim and each.numel() == batch * max(each.shape[1:], default=1)]
-
-
-def _place_of_scores(module: nn.Module, convention: Convention, shape: tuple[int, int, int], count: int) -> int:
-    """Of several outputs, the first that is not features on the way to another."""
-    if count < 2:
-        return 0
-
-    def layers_before(place: int) -> set[str]:
-        graph = trace(lambda images: _scores(module(convention.apply(images)), len(images), place), module, shape)
-        return {layer["weight"].partition("#")[0] for layer in graph.layers()}
-
-    layers = [layers_before(place) for place in range(count)]
-    return next(place for place, own in enumerate(layers) if not any(own < other for other in layers))
-
-
-def _scores(output: Any, batch: int, place: int) -> Tensor:
-    """The images × classes tensor in whatever a model returns."""
-    candidates = _candidates(output, batch)
-    output = candidates[place] if candidates else None
-    if not isinstance(output, Tensor) or not output.is_floating_point():
-        raise InputError("the model is no classifier: it returns no tensor of scores, one for each class")
-    if output.shape[:1] != (batch,) or sum(size > 1 for size in output.shape[1:]) > 1:
-        raise InputError(f"the model is no classifier: for {batch} images it gives the shape {tuple(output.shape)}")
-    return output if output.ndim == 2 else output.reshape(batch, -1)
-
-
-def _meaning(scores: Tensor, ends_in_sigmoid: Callable[[], bool]) -> tuple[Emits, Outputs | None]:
-    """What the scores are, and whether they show that the classes exclude each other."""
-    several = scores.shape[1] > 1
-    ones = torch.ones(len(scores))
-    if scores.min() >= 0 and scores.max() <= 1 and ends_in_sigmoid():
-        return "probabilities", "sigmoid"
-    if several and scores.min() >= 0 and torch.allclose(scores.sum(1), ones, atol=5e-3):
-        return "probabilities", "softmax"
-    if several and torch.allclose(scores.exp().sum(1), ones, atol=1e-3):
-        return "log-probabilities", "softmax"
-    return "logits", None if several else "sigmoid"
-
-
-def _ends_in_sigmoid(module: nn.Module, convention: Convention, shape: tuple[int, int, int], place: int) -> bool:
-    """Logits too can lie between 0 and 1, so look at the last operator."""
-    if (last_operator := getattr(module, "last_operator", None)) is not None:
-        return last_operator == "Sigmoid"
-    graph = trace(lambda images: _scores(module(convention.apply(images)), len(images), place), module, shape)
-    return next(node.op for node in reversed(graph.nodes) if node.op != "reshape") == "sigmoid"
-
-
 def _with_names_and_framing(description: Description, options: TeacherOptions) -> Description:
     _, height, width = description.input_shape
     if options.crop not in (None, (height, width)) and not options.crop == height == width:
@@ -200,14 +172,3 @@ def _with_names_and_framing(description: Description, options: TeacherOptions) -
     if len(names) != description.class_count:
         raise InputError(f"--labels has {len(names)} names, but the model has {description.class_count} classes")
     return replace(description, classes=names)
-
-
-def traced(understood: Understood, module: nn.Module) -> Classifier:
-    description = understood.description
-    graph = trace(understood.scores_of(module), module, description.input_shape)
-    if not graph.layers():
-        raise InputError("the model is no classifier that can be distilled: it has no convolution or linear layer")
-    # Converted and frozen models keep their weights as buffers or constants.
-    layers = (node for node in graph.nodes if node.op in ("conv2d", "linear", "layer_norm"))
-    weights = {name for node in layers for name in node.inputs} & graph.tensors.keys()
-    return understood.with_logits(replace(graph, learned=graph.learned | weights))

@@ -1,159 +1,190 @@
-"""ONNX files: as a module, through onnx2pytorch, or as they are, through ONNX Runtime."""
+"""An ONNX file as it is: what it says about itself, and its outputs as ONNX Runtime computes them."""
 
-import warnings
+import ast
+import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx
+import onnxruntime
 import torch
-from onnx2pytorch import ConvertModel
 from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from stillhouse.errors import InputError, first_line
+from stillhouse.limits import check_model_size
 from stillhouse.models.classifier import DESCRIPTION_KEY, Description, Native
 from stillhouse.models.conventions import Convention
+from stillhouse.models.heads import Lineage, lineage
 from stillhouse.models.source import Source
 from stillhouse.runtime.sessions import open_session
 
 _INPUT_DTYPES: dict[str, Any] = {"tensor(float)": "float32", "tensor(float16)": "float16", "tensor(uint8)": "uint8"}
+_SCORE_TYPES = ("tensor(float)", "tensor(float16)", "tensor(double)")
+_PRODUCTS = ("Conv", "Gemm", "MatMul")  # Also within the names of their quantised and fused forms.
+_UNCHANGED = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "QuantizeLinear", "DequantizeLinear"}
+_PIXEL_FORMATS: dict[str, Literal["rgb", "bgr"]] = {"rgb8": "rgb", "bgr8": "bgr"}
 
 
-class Runtime(nn.Module):
-    """The file itself, run by ONNX Runtime on any number of images."""
+def is_product(operator: str) -> bool:
+    return any(word in operator for word in _PRODUCTS)
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    if not path.is_file():
+        raise InputError(f"the file {path} does not exist")
+    check_model_size(path.stat().st_size)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception as error:
+        raise InputError(f"ONNX Runtime cannot open {path}: {first_line(error)}") from error
+    check_model_size(4 * sum(prod(tensor.dims) for tensor in model.graph.initializer))
+    return model
+
+
+class Outline:
+    """A file's wiring and metadata, without its weights."""
 
     def __init__(self, path: Path) -> None:
-        super().__init__()
-        try:
-            self.session = open_session(path)
-        except Exception as error:
-            raise InputError(f"ONNX Runtime cannot open {path}: {first_line(error)}") from error
-        inputs = self.session.get_inputs()
-        if len(inputs) != 1 or len(inputs[0].shape) != 4 or inputs[0].type not in _INPUT_DTYPES:
-            found = ", ".join(f"{each.name} {each.type} {each.shape}" for each in inputs)
-            raise InputError(f"{path} is no image classifier: it should take one batch of images, but takes {found}")
-        self.input = inputs[0]
-        self.input_dtype = _INPUT_DTYPES[self.input.type]
-        model = onnx.load(path, load_external_data=False)
-        self.output = _scores_among(self.session.get_outputs(), model)
-        self.last_operator = _last_operator(model, self.output.name)
+        model = read_model(path)
+        self.path = path
+        self.metadata = {entry.key: entry.value for entry in model.metadata_props}
+        self.operators = {name: node.op_type for node in model.graph.node for name in node.output}
+        self.inputs_of = {
+            name: [each for each in node.input if each] for node in model.graph.node for name in node.output
+        }
+        # The classes of each output that is a map from class to score.
+        self.maps = {node.output[0]: _keys(node) for node in model.graph.node if node.op_type == "ZipMap"}
 
-    def forward(self, images: Tensor) -> Tensor:
-        batch = self.input.shape[0] if isinstance(self.input.shape[0], int) else len(images)
-        pixels = (images.round() if self.input_dtype == "uint8" else images).numpy().astype(self.input_dtype)
-        padded = np.resize(pixels, (-(-len(pixels) // batch) * batch, *pixels.shape[1:]))
-        parts = np.split(padded, len(padded) // batch)
-        scores = [self.session.run([self.output.name], {self.input.name: part})[0] for part in parts]
-        return torch.from_numpy(np.concatenate(scores)[: len(images)]).float()
+    @property
+    def is_quantised(self) -> bool:
+        return not {"QuantizeLinear", "DynamicQuantizeLinear"}.isdisjoint(self.operators.values())
 
     def stored_description(self) -> Description | None:
         """Our own files describe themselves."""
-        text = self.session.get_modelmeta().custom_metadata_map.get(DESCRIPTION_KEY)
-        if not text:
+        if not (text := self.metadata.get(DESCRIPTION_KEY)):
             return None
-        stored = TypeAdapter(Description).validate_json(text)
+        try:
+            stored = TypeAdapter(Description).validate_json(text)
+        except ValueError as error:
+            raise InputError(f"the description inside {self.path} is damaged: {first_line(error)}") from error
         # It describes its teacher's conventions too, which are not those of this file.
         plain = Convention((0.0,) * stored.input_shape[0], (1.0,) * stored.input_shape[0])
         return replace(stored, native=Native(plain))
 
+    def tensor_of(self, output: str) -> str:
+        """The tensor of scores that an output is, or is a map of."""
+        return self.inputs_of[output][0] if output in self.maps else output
+
+    def origin(self, output: str) -> str:
+        """The result that an output merely reshapes, converts or passes on."""
+        name = self.tensor_of(output)
+        while self.operators.get(name) in _UNCHANGED:
+            name = self.inputs_of[name][0]
+        return name
+
+    def lineage(self, output: str) -> Lineage:
+        layers = {name for name, operator in self.operators.items() if is_product(operator)}
+        return lineage(self.origin(output), self.inputs_of, layers)
+
+    def tail(self, output: str) -> Iterator[str]:
+        """The results between the last layers and an output."""
+        beyond = {name: inputs for name, inputs in self.inputs_of.items() if not is_product(self.operators[name])}
+        return (name for name in sorted(lineage(self.tensor_of(output), beyond, ()).results) if name in beyond)
+
+    def classes(self, output: str) -> tuple[str, ...] | None:
+        """From a map of these scores, or from `names` as Ultralytics writes it."""
+        for name, keys in self.maps.items():
+            if self.origin(name) == self.origin(output):
+                return tuple(map(str, keys))
+        names = self.literal("names")
+        if isinstance(names, dict):
+            names = [names.get(index, names.get(str(index))) for index in range(len(names))]
+        return tuple(map(str, names)) if isinstance(names, list) and None not in names else None
+
+    def literal(self, key: str) -> Any:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(self.metadata.get(key, ""))
+        return None
+
+
+def _keys(zip_map: onnx.NodeProto) -> list[str | int]:
+    return [key for each in zip_map.attribute for key in (*(text.decode() for text in each.strings), *each.ints)]
+
+
+class Runtime(nn.Module):
+    """The file itself, run on any number of images. It returns the outputs named in `outputs`."""
+
+    def __init__(self, outline: Outline, session: onnxruntime.InferenceSession | None = None) -> None:
+        super().__init__()
+        self.outline = outline
+        try:
+            self.session = session or open_session(outline.path)
+        except Exception as error:
+            raise InputError(f"ONNX Runtime cannot open {outline.path}: {first_line(error)}") from error
+        inputs = self.session.get_inputs()
+        if len(inputs) != 1 or len(inputs[0].shape) not in (2, 3, 4) or inputs[0].type not in _INPUT_DTYPES:
+            found = ", ".join(f"{each.name} {each.type} {each.shape}" for each in inputs)
+            raise InputError(
+                f"{outline.path} is no image classifier: it should take one batch of images, but takes {found}"
+            )
+        self.input_name, self.input_dtype = inputs[0].name, _INPUT_DTYPES[inputs[0].type]
+        self.batch, *self.sizes = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
+        self.outputs = [o.name for o in self.session.get_outputs() if o.type in _SCORE_TYPES or o.name in outline.maps]
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        if not self.outputs:
+            return {}
+        if self.batch is None:
+            # Many files declare a free batch, yet have the size 1 written into a reshape.
+            with suppress(Exception):
+                outputs = self.run(images)
+                if all(output.shape[:1] == images.shape[:1] for output in outputs.values()):
+                    return outputs
+        batch = self.batch or 1
+        parts = [self.run(part[torch.arange(batch) % len(part)]) for part in images.split(batch)]
+        return {name: _joined([part[name] for part in parts], batch)[: len(images)] for name in self.outputs}
+
+    def run(self, images: Tensor) -> dict[str, Tensor]:
+        pixels = self.shaped(images.round() if self.input_dtype == "uint8" else images).numpy()
+        results = self.session.run(self.outputs, {self.input_name: np.ascontiguousarray(pixels, self.input_dtype)})
+        outputs = {}
+        for name, result in zip(self.outputs, results, strict=True):
+            keys = self.outline.maps.get(name)
+            outputs[name] = torch.as_tensor([[row[key] for key in keys] for row in result] if keys else result).float()
+        return outputs
+
+    def shaped(self, images: Tensor) -> Tensor:
+        return without_channel_axis(images, len(self.sizes))
+
     def source(self, layout: str | None) -> Source:
-        source = Source(self, input_name=self.input.name, output_name=self.output.name, input_dtype=self.input_dtype)
-        sizes = self.input.shape[1:]
-        channels_last = layout == "nhwc" if layout else sizes[2] in (1, 3) and sizes[0] not in (1, 3)
-        source.layout = "nhwc" if channels_last else "nchw"
-        if all(isinstance(size, int) for size in sizes):
-            source.input_shape = (sizes[2], sizes[0], sizes[1]) if channels_last else (sizes[0], sizes[1], sizes[2])
+        source, sizes = Source(self, input_name=self.input_name, input_dtype=self.input_dtype), self.sizes
+        source.channel_order = _PIXEL_FORMATS.get(self.outline.metadata.get("Image.BitmapPixelFormat", "").lower())
+        if len(sizes) == 3:
+            channels_last = layout == "nhwc" if layout else sizes[2] in (1, 3) and sizes[0] not in (1, 3)
+            source.layout = "nhwc" if channels_last else "nchw"
+            sizes = [sizes[2], *sizes[:2]] if channels_last else sizes
+        match [1, *sizes] if len(sizes) == 2 else sizes, self.outline.literal("imgsz"):
+            case ([int(channels), int(height), int(width)], _) | ([int(channels), _, _], [int(height), int(width)]):
+                source.input_shape = channels, height, width
         return source
 
 
-def _scores_among(outputs: list[Any], model: onnx.ModelProto) -> Any:
-    """Beside the scores, a file may give the winning label, or features on the way to the scores."""
-
-    def layers_before(name: str) -> set[str]:
-        needed = {name}
-        layers: set[str] = set()
-        for node in reversed(model.graph.node):
-            if needed.intersection(node.output):
-                needed.update(node.input)
-                layers.update(node.output if node.op_type in ("Conv", "Gemm", "MatMul") else ())
-        return layers
-
-    floats = [output for output in outputs if "float" in output.type] or outputs
-    layers = {output.name: layers_before(output.name) for output in floats}
-    return max(floats, key=lambda o: (o.name == "logits", not any(layers[o.name] < other for other in layers.values())))
+def without_channel_axis(images: Tensor, axes: int) -> Tensor:
+    """For a file that takes `axes` axes after the batch: all three, a grey image's two, or one row of pixels."""
+    if axes == 2:
+        return images.squeeze(1 if images.shape[1] == 1 else 3)
+    return images.flatten(1) if axes == 1 else images
 
 
-def _last_operator(model: onnx.ModelProto, output: str) -> str:
-    for node in reversed(model.graph.node):
-        if output in node.output:
-            if node.op_type not in ("Identity", "Cast", "Reshape", "Flatten", "Squeeze"):
-                return node.op_type
-            output = node.input[0]
-    return "Identity"
-
-
-def convert(path: Path, runtime: Runtime) -> nn.Module:
-    # The converted module warns of its own deprecations whenever it runs.
-    warnings.filterwarnings("ignore", module="onnx2pytorch")
-    model = onnx.load(path)
-    for node in model.graph.node:
-        if node.domain not in ("", "ai.onnx") or "Quantize" in node.op_type or node.op_type.startswith("QLinear"):
-            raise InputError(f"{path} uses the operator {node.op_type}, which is not supported in a teacher")
-    wanted = [output for output in model.graph.output if output.name == runtime.output.name]
-    del model.graph.output[:]
-    model.graph.output.extend(wanted)
-    if isinstance(runtime.input.shape[0], int):
-        _free_batch(model, runtime.input.shape[0])
-    _widen_halves(model)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            module = ConvertModel(model)
-    except Exception as error:
-        raise InputError(f"{path} cannot be converted to PyTorch: {first_line(error)}") from error
-    return module.float()
-
-
-def _widen_halves(model: onnx.ModelProto) -> None:
-    for node in model.graph.node:
-        for attribute in node.attribute:
-            if node.op_type == "Cast" and attribute.name == "to" and attribute.i == onnx.TensorProto.FLOAT16:
-                attribute.i = onnx.TensorProto.FLOAT
-
-
-def _free_batch(model: onnx.ModelProto, batch: int) -> None:
-    """An export with a fixed batch has that size written into its reshapes and its class token."""
-    graph = model.graph
-    constants = {tensor.name: tensor for tensor in graph.initializer}
-    constants |= {node.output[0]: node.attribute[0].t for node in graph.node if node.op_type == "Constant"}
-    follows_input = {value.name for value in graph.input} - constants.keys()
-    nodes: list[onnx.NodeProto] = []
-
-    def constant(values: Any) -> str:
-        name = f"free_batch_{len(graph.initializer)}"
-        graph.initializer.append(onnx.numpy_helper.from_array(np.array(values, np.int64), name))
-        return name
-
-    def emit(op: str, *inputs: str, **attributes: Any) -> str:
-        nodes.append(onnx.helper.make_node(op, inputs, [f"free_batch_{op}_{len(nodes)}"], **attributes))
-        return nodes[-1].output[0]
-
-    for node in graph.node:
-        varying = [name for name in node.input if name in follows_input]
-        if varying and node.op_type != "Shape":
-            follows_input.update(node.output)
-        if varying and node.op_type == "Reshape" and node.input[1] in constants:
-            shape = onnx.numpy_helper.to_array(constants[node.input[1]]).tolist()
-            if shape and shape[0] > 0 and (shape[0] == batch or -1 not in shape):
-                node.input[1] = constant([0 if -1 in shape else -1, *shape[1:]])
-                del node.attribute[:]
-        if varying and node.op_type == "Concat" and batch == 1:
-            for index, name in enumerate(node.input):
-                if name not in follows_input:
-                    count = emit("Gather", emit("Shape", varying[0]), constant([0]), axis=0)
-                    node.input[index] = emit("Expand", name, emit("Concat", count, constant([1, 1]), axis=0))
-        nodes.append(node)
-    del graph.node[:]
-    graph.node.extend(nodes)
+def _joined(parts: list[Tensor], batch: int) -> Tensor:
+    """A file for one image may have squeezed its batch axis away."""
+    if batch == 1 and parts[0].shape[:1] != (1,):
+        return torch.stack(parts)
+    return torch.cat([torch.atleast_1d(part) for part in parts])
