@@ -32,3 +32,10 @@ class Convention:
         mean, std = self._affine()
         images = ((native.permute(0, 3, 1, 2) if self.layout == "nhwc" else native) * std + mean) / self.input_range
         return images.flip(1) if self.channel_order == "bgr" else images
+
+
+def without_channel_axis(images: Tensor, axes: int) -> Tensor:
+    """For a file that takes `axes` axes after the batch: all three, a grey image's two, or one row of pixels."""
+    if axes == 2:
+        return images.squeeze(1 if images.shape[1] == 1 else 3)
+    return images.flatten(1) if axes == 1 else images

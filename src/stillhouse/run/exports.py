@@ -4,18 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-import torch
 from onnx.external_data_helper import _get_all_tensors, uses_external_data
 from pydantic import TypeAdapter
-from torch import Tensor
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.limits import MAX_EXPORT_BATCH
-from stillhouse.models.classifier import Description
 from stillhouse.models.storage import file_inside, load_classifier, student_to_onnx
 from stillhouse.run.folder import ONNX_FILE, write_atomically
+from stillhouse.run.like_teacher import like_teacher as _like_teacher
 from stillhouse.runtime.int8 import RANGES_FILE, Ranges, quantised
-from stillhouse.runtime.onnx_file import DEFAULT_OPSET, function_to_onnx
+from stillhouse.runtime.onnx_file import DEFAULT_OPSET
 from stillhouse.runtime.target import Target
 
 
@@ -91,29 +89,3 @@ def _with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
         return model if opset == DEFAULT_OPSET else onnx.version_converter.convert_version(model, opset)
     except Exception as error:
         raise InputError(f"this student cannot be written in int8 with opset {opset}: try {DEFAULT_OPSET}") from error
-
-
-def _like_teacher(core: onnx.ModelProto, description: Description, opset: int) -> onnx.ModelProto:
-    native = description.native
-
-    def answer(logits: Tensor) -> Tensor:
-        if native.emits == "log-probabilities":
-            logits = logits.log_softmax(1)
-        elif native.emits == "probabilities":
-            logits = logits.sigmoid() if description.outputs == "sigmoid" else logits.softmax(1)
-        return logits.half() if native.input_dtype == "float16" else logits.clone()
-
-    example = native.convention.apply(torch.zeros(2, *description.input_shape)).to(getattr(torch, native.input_dtype))
-    before = function_to_onnx(lambda x: native.convention.undo(x.float()), example.contiguous(), ("in", "out"), opset)
-    after = function_to_onnx(answer, torch.zeros(2, description.logits), ("in", "out"), opset)
-    for part in (before, after):
-        part.ir_version = core.ir_version
-    model = onnx.compose.merge_models(before, core, [("out", "image")], prefix1="before/", prefix2="student/")
-    model = onnx.compose.merge_models(model, onnx.compose.add_prefix(after, "after/"), [("student/logits", "after/in")])
-    names = {"before/in": native.input_name, "after/out": native.output_name}
-    for node in model.graph.node:
-        node.input[:], node.output[:] = ([names.get(name, name) for name in side] for side in (node.input, node.output))
-    model.graph.input[0].name, model.graph.output[0].name = native.input_name, native.output_name
-    # Our own description would promise images in [0, 1].
-    del model.metadata_props[:]
-    return model

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from stillhouse.errors import InputError, first_line
 from stillhouse.limits import check_model_size
 from stillhouse.models.classifier import DESCRIPTION_KEY, Description, Native
-from stillhouse.models.conventions import Convention
+from stillhouse.models.conventions import Convention, without_channel_axis
 from stillhouse.models.heads import Lineage, lineage
 from stillhouse.models.source import Source
 from stillhouse.runtime.sessions import open_session
@@ -174,13 +174,6 @@ class Runtime(nn.Module):
             case ([int(channels), int(height), int(width)], _) | ([int(channels), _, _], [int(height), int(width)]):
                 source.input_shape = channels, height, width
         return source
-
-
-def without_channel_axis(images: Tensor, axes: int) -> Tensor:
-    """For a file that takes `axes` axes after the batch: all three, a grey image's two, or one row of pixels."""
-    if axes == 2:
-        return images.squeeze(1 if images.shape[1] == 1 else 3)
-    return images.flatten(1) if axes == 1 else images
 
 
 def _joined(parts: list[Tensor], batch: int) -> Tensor:
