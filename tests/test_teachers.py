@@ -217,10 +217,9 @@ def test_an_unsupported_onnx_operator_is_named(trained, command, tmp_path):
     torch.onnx.export(trained, (IMAGES[:1],), tmp_path / "odd.onnx", dynamo=False)
     model = onnx.load(tmp_path / "odd.onnx")
     node = next(node for node in model.graph.node if node.op_type == "Relu")
-    node.op_type, node.domain = "QuickGelu", "com.microsoft"
-    model.opset_import.add(domain="com.microsoft", version=1)
+    node.op_type = "Shrink"
     onnx.save(model, tmp_path / "odd.onnx")
-    assert command("inspect", tmp_path / "odd.onnx", "--mean=0", "--std=1").refused("QuickGelu")
+    assert command("inspect", tmp_path / "odd.onnx", "--mean=0", "--std=1").refused("Shrink")
 
 
 @pytest.mark.filterwarnings("ignore")

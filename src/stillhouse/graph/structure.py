@@ -56,7 +56,7 @@ class Node:
         """The name that a tensor argument refers to."""
         return self.args[argument].name
 
-    def with_args(self, **changes: Any) -> "Node":
+    def with_args(self, /, **changes: Any) -> "Node":
         return replace(self, args=self.args | changes)
 
     def renamed(self, names: dict[str, str]) -> "Node":

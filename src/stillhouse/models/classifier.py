@@ -25,6 +25,7 @@ class Native:
     input_name: str = "image"
     output_name: str = "logits"
     input_dtype: Literal["float32", "float16", "uint8"] = "float32"
+    output_dtype: Literal["float32", "float16"] | None = None  # None: float16 only if the input is.
     # Sizes after the batch axis. The input's are given only where it has no channel axis.
     output_shape: tuple[int, ...] | None = None
     input_shape: tuple[int, ...] | None = None

@@ -52,7 +52,11 @@ class _Opened:
 
     def completed(self, description: Description) -> Description:
         sizes = tuple(self.fed(torch.zeros(1, *description.input_shape)).shape[1:])
-        native = replace(description.native, input_shape=sizes if len(sizes) < 3 else None)
+        native = replace(
+            description.native,
+            input_shape=sizes if len(sizes) < 3 else None,
+            output_dtype="float16" if self.understood.head in self.runtime.half_outputs else "float32",
+        )
         return self.stored or replace(description, native=native)
 
     def logits(self, reading: Reading) -> Callable[[Tensor], Tensor]:
@@ -61,7 +65,7 @@ class _Opened:
 
     def check_independence(self, reading: Reading) -> None:
         # Dynamic quantisation takes its scale from the whole batch, which moves the answers by a rounding error.
-        if self.runtime.batch != 1 and "DynamicQuantizeLinear" not in self.runtime.outline.operators.values():
+        if self.runtime.batch != 1 and not self.runtime.outline.is_dynamically_quantised:
             # Near 0 and 1, the logit of a probability is mostly rounding error.
             limit = 7 if reading.outputs == "sigmoid" and reading.emits != "logits" else torch.inf
             logits_of = self.logits(reading)

@@ -11,6 +11,7 @@ from stillhouse.models.onnx_import.calls import Call, Table, as_tensor
 aten = torch.ops.aten
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+_KEEP_VALUES = {"Cast", "Expand", "Identity", "Reshape", "Slice", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 
 
 def _reshape(call: Call) -> Tensor:
@@ -110,7 +111,13 @@ def _pad(call: Call) -> Tensor:
     return x
 
 
-def _from_the_front(indices: Tensor, size: int) -> Tensor:
+def _from_the_front(call: Call, size: int) -> Tensor:
+    """The indices in the second input, with none negative. Those from a sort never are."""
+    indices, source = call[1], call.node.inputs[1]
+    while source is not None and (node := source.producer()):
+        if node.op_type in ("TopK", "ArgMax", "ArgMin"):
+            return indices
+        source = node.inputs[0] if node.op_type in _KEEP_VALUES else None
     return torch.where(indices < 0, indices + size, indices)
 
 
@@ -119,7 +126,7 @@ def _gather(call: Call) -> Tensor:
     axis = call.attribute("axis", 0) % x.ndim
     if indices.ndim == 0 and not call.varies(1):
         return x.select(axis, int(indices))
-    flat = _from_the_front(indices, x.shape[axis]).flatten()
+    flat = _from_the_front(call, x.shape[axis]).flatten()
     if call.varies(1):
         spread = flat.reshape([-1 if dim == axis else 1 for dim in range(x.ndim)])
         chosen = x.gather(axis, spread.expand([len(flat) if dim == axis else n for dim, n in enumerate(x.shape)]))
@@ -130,7 +137,7 @@ def _gather(call: Call) -> Tensor:
 
 def _gather_elements(call: Call) -> Tensor:
     axis = call.attribute("axis", 0)
-    return call[0].gather(axis, _from_the_front(call[1], call[0].shape[axis]))
+    return call[0].gather(axis, _from_the_front(call, call[0].shape[axis]))
 
 
 def _rows(call: Call) -> tuple[Tensor, Tensor]:

@@ -24,7 +24,7 @@ def for_any_batch(editor: Editor, node: Node) -> Node:
     if node.op in ("cat", "gather"):
         node = _with_constants_repeated(editor, node)
         varying = node.inputs
-    elif node.op not in ELEMENTWISE | _JOINING and varying != node.inputs[:1]:
+    elif node.op not in ELEMENTWISE | _JOINING and varying != [node.ref("self") or node.ref("input")]:
         raise InputError(f"the file has a {node.op} whose weights are computed from the image, which is not supported")
     if _keeps_images_apart(editor, node, varying):
         return node.with_args(size=_joined(shape)) if node.op == "expand" else node

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.network import Network
 from stillhouse.graph.structure import INPUT
-from stillhouse.models.onnx_import import arithmetic, arranging, layers, quantised, resizing
+from stillhouse.models.onnx_import import arithmetic, arranging, fused, layers, quantised, resizing
 from stillhouse.models.onnx_import.calls import Call, Fidelity, Table, as_tensor
 from stillhouse.models.sources.onnx_files import read_model
 from stillhouse.models.weights import check_finite
 
-OPERATORS: Table = arithmetic.TABLE | arranging.TABLE | layers.TABLE | resizing.TABLE | quantised.TABLE
+OPERATORS: Table = arithmetic.TABLE | arranging.TABLE | layers.TABLE | resizing.TABLE | quantised.TABLE | fused.TABLE
 _DOMAINS = ("", "ai.onnx", "com.microsoft")
 _RESERVED = {INPUT, "constant", *dir(Network), *dir(nn.Module())}
 
@@ -58,7 +58,8 @@ class Interpreter:
         elif node.op_type not in ("Shape", "Size"):
             reads = node.inputs[:1] if node.op_type == "CastLike" else _reads(node)
             if self._varying.intersection(reads):
-                self._varying.update(node.outputs)
+                # A dynamic quantiser is read as a scale of 1 and a zero point of 0, whatever the image.
+                self._varying.update(node.outputs[:1] if node.op_type == "DynamicQuantizeLinear" else node.outputs)
 
     def varies(self, value: ir.Value) -> bool:
         return value in self._varying

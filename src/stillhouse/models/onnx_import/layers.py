@@ -145,19 +145,22 @@ def _local_response_norm(call: Call) -> Tensor:
     return F.local_response_norm(call[0], call.attribute("size"), *settings)
 
 
-def _attention(call: Call) -> Tensor:
+def attention(call: Call) -> Tensor:
     query, key, value, mask = (call[index] for index in range(4))
-    if call.node.domain or call[4] is not None or call.attribute("is_causal") or call.attribute("softcap"):
-        raise call.unsupported("packed weights, a cache, a causal mask or a soft cap")
-    if query.ndim == 3:
-        query, key, value = (
-            x.unflatten(2, (call.attribute("q_num_heads"), -1)).transpose(1, 2) for x in call.inputs[:3]
-        )
-    scores = query @ key.transpose(2, 3) * call.attribute("scale", query.shape[-1] ** -0.5)
+    if call[4] is not None or call.attribute("is_causal") or call.attribute("softcap"):
+        raise call.unsupported("a cache, a causal mask or a soft cap")
+    return attend(call, [query, key, value], mask, call.attribute("q_num_heads"))
+
+
+def attend(call: Call, operands: Sequence[Tensor], mask: Tensor | None, heads: int) -> Tensor:
+    """The query, keys and values have an axis for the heads, or hold them side by side in their last."""
+    is_joined = operands[0].ndim == 3
+    query, key, value = (x.unflatten(2, (heads, -1)).transpose(1, 2) if is_joined else x for x in operands)
+    scores = query @ key.transpose(2, 3) * (call.attribute("scale") or query.shape[-1] ** -0.5)
     if mask is not None:
         scores = scores + (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)
     result = scores.softmax(-1) @ value
-    return result.transpose(1, 2).flatten(2) if call[0].ndim == 3 else result
+    return result.transpose(1, 2).flatten(2) if is_joined else result
 
 
 def softmax_of_opset(squash: Callable[[Tensor, int], Tensor], x: Tensor, axis: int | None, opset: int) -> Tensor:
@@ -169,7 +172,6 @@ def softmax_of_opset(squash: Callable[[Tensor, int], Tensor], x: Tensor, axis: i
 
 
 TABLE: Table = {
-    "Attention": _attention,
     "AveragePool": lambda c: average_pool(c, c[0]),
     "BatchNormalization": _batch_norm,
     "Conv": lambda c: convolution(c, c[0], c[1], c[2]),

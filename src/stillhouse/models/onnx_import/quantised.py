@@ -26,7 +26,7 @@ def stands_for_real(value: ir.Value | None) -> bool:
     while value is not None and (node := value.producer()) and node.inputs:
         if node.op_type in ("QuantizeLinear", "QGemm") or node.op_type.startswith("QLinear"):
             return node.op_type != "QGemm" or len(node.inputs) > 7
-        if node.op_type in ("DequantizeLinear", "Shape", "Size", "MatMulInteger", "ConvInteger"):
+        if node.op_type in ("DequantizeLinear", "Shape", "Size") or "Integer" in node.op_type:
             return False
         value = node.inputs[0]
     return False
@@ -68,18 +68,33 @@ def _quantised(call: Call, x: Tensor, index: int) -> Tensor:
     return x if low.any() else x.relu()
 
 
-def _dynamic(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+def _dynamic(call: Call) -> Tensor:
+    """The first input, as it leaves a quantiser that takes its range from it."""
     x = call[0]
-    if call.fidelity == "rounded":
-        step = ((x.max().clamp_min(0) - x.min().clamp_max(0)) / 255).clamp_min(1e-30)
-        x = (x / step).round() * step
-    return x, torch.ones(()), torch.zeros(())
+    if call.fidelity != "rounded":
+        return x
+    step = ((x.max().clamp_min(0) - x.min().clamp_max(0)) / 255).clamp_min(1e-30)
+    return (x / step).round() * step
+
+
+def _dynamic_product(call: Call) -> Tensor:
+    result = matrix_product(_dynamic(call), _real(call, 1, -1))
+    return result if call[4] is None else result + call[4]
+
+
+def _product_to_float(call: Call) -> Tensor:
+    first, second = (_less(call[index], _along(call, call[index + 4], call[index], index - 2)) for index in (0, 1))
+    result = matrix_product(first, second) * (call[2] * call[3])
+    return result if call[6] is None else result + call[6]
+
+
+def _less(x: Tensor, zero: Tensor) -> Tensor:
+    return x.float() - zero if zero.any() else x.float()
 
 
 def _centred(call: Call, index: int, axis: int) -> Tensor:
     """An operand of an integer product, less its zero point."""
-    x, zero = call[index], _along(call, call[index + 2], call[index], axis)
-    return x.float() - zero if zero.any() else x.float()
+    return _less(call[index], _along(call, call[index + 2], call[index], axis))
 
 
 def _convolution(call: Call) -> Tensor:
@@ -110,8 +125,10 @@ def _unary(function: Callable[[Call, Tensor], Tensor]) -> Callable[[Call], Tenso
 TABLE: Table = {
     "ConvInteger": lambda c: convolution(c, _centred(c, 0, 1), _centred(c, 1, 0), None),
     "DequantizeLinear": lambda c: _real(c, 0, c.attribute("axis", 1)),
-    "DynamicQuantizeLinear": _dynamic,
+    "DynamicQuantizeLinear": lambda c: (_dynamic(c), torch.ones(()), torch.zeros(())),
+    "DynamicQuantizeMatMul": _dynamic_product,
     "MatMulInteger": lambda c: matrix_product(_centred(c, 0, -2), _centred(c, 1, -1)),
+    "MatMulIntegerToFloat": _product_to_float,
     "QGemm": _gemm,
     "QLinearAdd": lambda c: _quantised(c, _real(c, 0) + _real(c, 3), 6),
     "QLinearAveragePool": _unary(average_pool),

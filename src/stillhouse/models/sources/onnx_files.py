@@ -63,7 +63,11 @@ class Outline:
 
     @property
     def is_quantised(self) -> bool:
-        return not {"QuantizeLinear", "DynamicQuantizeLinear"}.isdisjoint(self.operators.values())
+        return self.is_dynamically_quantised or "QuantizeLinear" in self.operators.values()
+
+    @property
+    def is_dynamically_quantised(self) -> bool:
+        return any(operator.startswith("DynamicQuantize") for operator in self.operators.values())
 
     def stored_description(self) -> Description | None:
         """Our own files describe themselves."""
@@ -137,6 +141,7 @@ class Runtime(nn.Module):
         self.input_name, self.input_dtype = inputs[0].name, _INPUT_DTYPES[inputs[0].type]
         self.batch, *self.sizes = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
         self.outputs = [o.name for o in self.session.get_outputs() if o.type in _SCORE_TYPES or o.name in outline.maps]
+        self.half_outputs = {o.name for o in self.session.get_outputs() if o.type == "tensor(float16)"}
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         if not self.outputs:
