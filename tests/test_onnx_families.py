@@ -12,6 +12,7 @@ from stillhouse.graph.landmarks import residual_blocks
 from stillhouse.graph.network import value_shapes
 
 SIDE = 32
+ATTENTION = "scaled_dot_product_attention"
 FIVE = {"num_classes": 5}
 
 
@@ -59,7 +60,7 @@ def mobilevit():
 
 
 FAMILIES = {
-    "torchvision-convnext": lambda: models.ConvNeXt([models.convnext.CNBlockConfig(16, None, 1)], **FIVE),
+    "torchvision-convnext": lambda: models.ConvNeXt([models.convnext.CNBlockConfig(16, None, 2)], **FIVE),
     "torchvision-densenet": lambda: models.DenseNet(8, (1, 1), 16, **FIVE),
     "torchvision-mobilenet-v2": lambda: models.MobileNetV2(5, 0.25, [[2, 32, 1, 1]]),
     "torchvision-mobilenet-v3": mobilenet_v3,
@@ -90,9 +91,10 @@ def cuttable(classifier):
 def test_both_exporters_give_the_logits_and_the_cuts_of_the_module(family, tmp_path):
     module, batch = lively(FAMILIES[family](), SIDE), images(3, SIDE)
     original = read(module, input_shape=(3, SIDE, SIDE))
-    # A free batch doubles the time that the dynamo exporter takes.
-    for dynamo, example in ((False, batch[:2]), (True, batch[:1])):
-        imported = read(export(module, tmp_path / f"{dynamo}.onnx", example, dynamo, free_batch=not dynamo))
+    for dynamo in (False, True):
+        # Across the families, each exporter gets free and fixed batches.
+        is_free = list(FAMILIES).index(family) % 2 == dynamo
+        imported = read(export(module, tmp_path / f"{dynamo}.onnx", batch[: 1 + is_free], dynamo, is_free))
         assert_logits(imported, batch, module(batch))
         assert cuttable(imported) == cuttable(original)
-        assert operators(imported)["softmax.int"] == 0, "attention is one node"
+        assert operators(imported)[ATTENTION] >= operators(original)[ATTENTION]

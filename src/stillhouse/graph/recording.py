@@ -85,6 +85,8 @@ _SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten._softmax.default: lambda x, dim, _: aten.softmax(x, dim),
     aten._log_softmax.default: lambda x, dim, _: aten.log_softmax(x, dim),
     aten.constant_pad_nd.default: lambda x, pad, value=0: aten.pad(x, pad, "constant", float(value)),
+    aten.max.default: lambda x: x.amax(list(range(x.ndim))),
+    aten.min.default: lambda x: x.amin(list(range(x.ndim))),
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), torch.empty(0)),
     aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), torch.empty(0)),
     aten.std.correction: lambda *args, **kwargs: aten.var.correction(*args, **kwargs).sqrt(),

@@ -1,6 +1,6 @@
 """Which of a model's outputs holds its scores."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -16,27 +16,28 @@ _ONLY = ""  # The name of a tensor that is returned by itself.
 
 @dataclass(frozen=True)
 class Lineage:
-    """The results that an output needs, and those of them that layers give."""
+    """The results that an output needs, and the weights of the layers among them."""
 
     results: frozenset[str]
     layers: frozenset[str]
 
 
-def lineage(output: str, inputs_of: Mapping[str, Sequence[str]], layers: Collection[str]) -> Lineage:
+def lineage(output: str, inputs_of: Mapping[str, Sequence[str]], weights_of: Mapping[str, str]) -> Lineage:
     needed, waiting = {output}, [output]
     while waiting:
         fresh = set(inputs_of.get(waiting.pop(), ())) - needed
         needed |= fresh
         waiting += fresh
-    return Lineage(frozenset(needed), frozenset(needed.intersection(layers)))
+    return Lineage(frozenset(needed), frozenset(weights_of[name] for name in needed & weights_of.keys()))
 
 
 def recorded_lineages(module: nn.Module, convention: Convention, shape: tuple[int, int, int]) -> dict[str, Lineage]:
     recording, output = record(lambda x: module(convention.apply(x)), named_tensors(module), probe_images(2, shape))
     inputs_of = {node.name: node.inputs for node in recording.nodes}
-    layers = {node.name for node in recording.nodes if node.op in LAYERS}
+    layers = (node for node in recording.nodes if node.op in LAYERS)
+    weights_of = {n.name: n.ref("weight") or recording.origins.get(n.args["weight"], n.name) for n in layers}
     results = {name: recording.results.get(tensor) for name, tensor in named_outputs(output).items()}
-    return {name: lineage(result, inputs_of, layers) for name, result in results.items() if result}
+    return {name: lineage(result, inputs_of, weights_of) for name, result in results.items() if result}
 
 
 def named_outputs(output: Any, name: str = _ONLY) -> dict[str, Tensor]:
@@ -78,10 +79,15 @@ def choose(
         if wanted not in sizes:
             raise InputError(f"--head is {wanted}, but the outputs that hold scores are {_listed(sizes)}")
         return wanted
-    if len(sizes) == 1 or "logits" in sizes:
-        return "logits" if "logits" in sizes else next(iter(sizes))
+    if "logits" in sizes:  # Auxiliary heads beside it serve only in training.
+        sizes = {name: size for name, size in sizes.items() if not name.startswith("aux")}
+    if len(sizes) == 1:
+        return next(iter(sizes))
+    origins = {name: found for name, found in lineages().items() if name in sizes}
+    if "logits" in origins and all(found.layers <= origins["logits"].layers for found in origins.values()):
+        return "logits"
     # Outputs that come from the very same results are one output under several names.
-    first_names = {found: name for name, found in reversed(lineages().items()) if name in sizes}
+    first_names = {found: name for name, found in reversed(origins.items())}
     known = [(found, sizes[name]) for found, name in first_names.items()]
     kept = {
         name for found, name in first_names.items() if not any(_gives_way(found, sizes[name], *each) for each in known)

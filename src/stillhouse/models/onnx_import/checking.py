@@ -12,7 +12,7 @@ from stillhouse.graph.structure import Graph
 from stillhouse.graph.tracing import differ, probe_images, run_graph
 from stillhouse.models.describing import Understood
 from stillhouse.models.onnx_import.interpreter import Interpreter
-from stillhouse.models.onnx_import.quantised import stands_for_real
+from stillhouse.models.onnx_import.quantised import INTEGER_PRODUCTS, stands_for_real
 from stillhouse.models.sources.onnx_files import Outline, Runtime, read_model
 
 _FLOAT32, _FLOAT16 = 1e-3, 2e-2  # Shares of a result's largest value.
@@ -83,13 +83,17 @@ def _computes_in_halves(interpreter: Interpreter, runtime: Runtime) -> bool:
 
 
 def _plain_session(path: Path, outputs: list[str]) -> onnxruntime.InferenceSession:
-    """With more outputs, and without the fused integer kernels, which overflow on some processors."""
+    """With more outputs, and without the integer kernels that overflow on x86 processors that lack VNNI."""
     model = read_model(path)
     present = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in outputs if name not in present)
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.enable_cpu_mem_arena = 4, False
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if any(node.op_type in INTEGER_PRODUCTS for node in model.graph.node):
+        # The step that picks exact kernels for these is one of the extended optimisations.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.add_session_config_entry("session.x64quantprecision", "1")
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.resolve().parent))
     content = model.SerializeToString()
     del model

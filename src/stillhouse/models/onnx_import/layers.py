@@ -110,13 +110,15 @@ def global_average_pool(x: Tensor) -> Tensor:
 
 
 def _batch_norm(call: Call) -> Tensor:
+    x, scale, shift, mean, variance = call.inputs
+    epsilon = call.attribute("epsilon", 1e-5)
     if call.attribute("training_mode") or sum(bool(value.name) for value in call.node.outputs) > 1:
+        if not call.varies(0):  # This is how timm standardises weights.
+            return F.batch_norm(x, None, None, scale, shift, training=True, eps=epsilon)
         raise InputError(
             "the file's batch norms are in training mode, so its answer for an image depends on the rest of the "
             "batch: export the model in evaluation mode"
         )
-    x, scale, shift, mean, variance = call.inputs
-    epsilon = call.attribute("epsilon", 1e-5)
     if scale.ndim > 1:
         return (x - mean) * (scale * (variance + epsilon).rsqrt()) + shift
     return torch.batch_norm(x, scale, shift, mean, variance, False, 0.1, epsilon, True)

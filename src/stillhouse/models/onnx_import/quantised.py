@@ -20,6 +20,10 @@ from stillhouse.models.onnx_import.layers import (
     softmax_of_opset,
 )
 
+INTEGER_PRODUCTS = frozenset(
+    {"DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat", "QGemm", "QLinearConv", "QLinearMatMul"}
+)
+
 
 def stands_for_real(value: ir.Value | None) -> bool:
     """Whether the file has quantised integers here, for which we hold their real values."""

@@ -93,13 +93,14 @@ class Outline:
         return name
 
     def lineage(self, output: str) -> Lineage:
-        layers = {name for name, operator in self.operators.items() if is_product(operator)}
-        return lineage(self.origin(output), self.inputs_of, layers)
+        layers = (name for name, operator in self.operators.items() if is_product(operator))
+        weights_of = {name: " ".join(map(self.origin, self.inputs_of[name][1:])) for name in layers}
+        return lineage(self.origin(output), self.inputs_of, weights_of)
 
     def tail(self, output: str) -> Iterator[str]:
         """The results between the last layers and an output."""
         beyond = {name: inputs for name, inputs in self.inputs_of.items() if not is_product(self.operators[name])}
-        return (name for name in sorted(lineage(self.tensor_of(output), beyond, ()).results) if name in beyond)
+        return (name for name in sorted(lineage(self.tensor_of(output), beyond, {}).results) if name in beyond)
 
     def classes(self, output: str) -> tuple[str, ...] | None:
         """From a map of these scores, or from `names` as Ultralytics writes it."""
