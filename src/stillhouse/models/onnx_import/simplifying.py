@@ -37,6 +37,28 @@ def transpose_in_place(editor: Editor, node: Node) -> Node | None:
     return Node(node.name, "permute", {"self": join.args["self"], "dims": [0, 1, 3, 2]}) if is_swap else None
 
 
+def select_in_place(editor: Editor, node: Node) -> Node | None:
+    """Exporters spell `unbind` as a split, and a squeeze of each part."""
+    part = editor.maker(node.args["self"], "slice.Tensor") if node.op == "reshape" else None
+    if not part:
+        return None
+    shape = editor.shapes[part.name]
+    dim = part.args["dim"] % len(shape)
+    if shape[dim] != 1 or editor.shapes[node.name] != shape[:dim] + shape[dim + 1 :]:
+        return None
+    return Node(node.name, "select.int", {"self": part.args["self"], "dim": dim, "index": part.args["start"] or 0})
+
+
+def select_before_transposing(editor: Editor, node: Node) -> Node | None:
+    """Attention moves the axis of query, key and value to the front only to part them. The batch can stay there."""
+    move = editor.maker(node.args["self"], "permute") if node.op == "select.int" else None
+    if not move or node.args["dim"] != 0:
+        return None
+    (dim, *others), shape = move.args["dims"], editor.shapes[move["self"]]
+    chosen = editor.add(node.op, node.args | {"self": move.args["self"], "dim": dim}, shape[:dim] + shape[dim + 1 :])
+    return Node(node.name, "permute", {"self": chosen, "dims": [other - (other > dim) for other in others]})
+
+
 def keep_channels_first(editor: Editor, node: Node) -> Node | None:
     """Files from TensorFlow transpose around each convolution. Put off going back, so that the transposes meet."""
     if node.op not in ELEMENTWISE or len(shape := editor.shapes[node.name]) != 4:
