@@ -78,6 +78,19 @@ def test_a_transformer_gets_its_layers_back_from_any_opset_and_fixed_batch(opset
     assert layers(imported) == layers(read(transformer, input_shape=(3, 16, 16)))
 
 
+def test_a_fixed_batch_of_as_many_images_as_there_are_heads(transformer, tmp_path):
+    imported = read(export(transformer, tmp_path / "model.onnx", BATCH, dynamo=True))
+    assert_logits(imported, BATCH, transformer(BATCH))
+
+
+def test_a_hard_sigmoid_is_known_and_the_floor_under_a_divisor_is_no_relu(tmp_path):
+    nodes = [("HardSigmoid", "a", "gate", {"alpha": 1 / 6}), ("Floor", "gate", "zero"), ("Mul", "zero,a", "none")]
+    nodes += [("Clip", "none,tiny", "floored"), ("Div", "none,floored", "ratio"), ("Add", "ratio,gate", "b")]
+    path = between_layers(tmp_path / "model.onnx", nodes, {"tiny": np.float32(1e-12)})
+    assert_logits(imported := read(path), BATCH, onnx_outputs(path, BATCH))
+    assert [operators(imported)[op] for op in ("hardsigmoid", "relu")] == [1, 0]
+
+
 def test_batch_norms_keep_their_statistics(convolutional, tmp_path):
     graph = read(export(convolutional, tmp_path / "model.onnx", BATCH, do_constant_folding=False)).graph
     first = next(node for node in graph.nodes if node.op == "batch_norm")

@@ -46,7 +46,13 @@ class _Opened:
 
     def graph_for_one_image(self, interpreter: Interpreter) -> Graph:
         def scores(image: Tensor) -> Tensor:
-            return interpreter.run(self.fed(image))[interpreter.output].reshape(1, -1)
+            result = interpreter.run(self.fed(image))[interpreter.output]
+            if result.numel() != self.understood.seen[0].numel():
+                raise InputError(
+                    f"{interpreter.path} cannot be read for one image at a time: export it with a free batch, or with "
+                    "a batch of 1"
+                )
+            return result.reshape(1, -1)
 
         return trace_one_image(scores, interpreter.named_constants(), self.understood.shape)
 

@@ -27,6 +27,8 @@ def _for_one_image(sizes: list[int], source: torch.Size, batch: int) -> list[int
     """A fixed batch is a factor of the first size that differs from the source's and can hold it."""
     if (-1 in sizes and sizes[0] != batch) or prod(sizes) == prod(source):
         return sizes
+    if sizes[0] == batch and 1 not in source[1:]:  # Such as batch × heads parted, with as many heads as images.
+        return [1, *sizes[1:]]
     holders = [axis for axis, size in enumerate(sizes) if size > 0 and size % batch == 0]
     axis = next((axis for axis in holders if tuple(sizes[: axis + 1]) != source[: axis + 1]), holders[0])
     return [*sizes[:axis], sizes[axis] // batch, *sizes[axis + 1 :]]

@@ -14,9 +14,9 @@ def finished(graph: Graph) -> Graph:
     editor = Editor(graph, {name: tuple(shape) for name, shape in value_shapes(graph).items()})
     for rule in (
         simplifying.drop_idle_clamp,
+        simplifying.select_in_place,
         simplifying.merge_movements,
         simplifying.transpose_in_place,
-        simplifying.select_in_place,
         simplifying.select_before_transposing,
         fusing.attention,
         simplifying.merge_movements,

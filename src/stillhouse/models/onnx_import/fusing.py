@@ -17,7 +17,7 @@ _ACTIVATIONS: list[tuple[str, dict[str, Any]]] = [
     ("gelu", {"approximate": "tanh"}),
 ]
 _FAR = torch.logspace(1, 6, 16)
-_POINTS = torch.cat([-_FAR, torch.linspace(-8, 8, 321), _FAR])
+_POINTS = torch.cat([torch.zeros(1), -_FAR, torch.linspace(-8, 8, 321), _FAR])
 
 
 def absorb_affine(editor: Editor, node: Node) -> Node | None:
@@ -68,7 +68,8 @@ def activations() -> Callable[[Editor, Node], Node | None]:
         if editor.shapes[root] != editor.shapes[node.name]:
             return None
         for op, args, expected in known:
-            if curve.is_floating_point() and torch.allclose(curve, expected, rtol=1e-6, atol=3e-6):
+            # Exact at 0, because the tiny floor that guards a division is no ReLU.
+            if curve.is_floating_point() and curve[0] == expected[0] and torch.allclose(curve, expected, 1e-6, 3e-6):
                 # A gate or a clamp may be the first half of a longer spelling.
                 if op in ("sigmoid", "hardsigmoid"):
                     curves[node.name] = root, curve

@@ -20,7 +20,9 @@ def merge_movements(editor: Editor, node: Node) -> Node | str | None:
         if inner := editor.maker(node.args["self"], "permute"):
             node, dims = inner, [inner.args["dims"][dim] for dim in dims]
         return node["self"] if dims == sorted(dims) else node.with_args(dims=dims)
-    if node.op == "reshape" and (inner := editor.maker(node.args["self"], "reshape")):
+    inner = editor.maker(node.args["self"], "reshape") if node.op == "reshape" else None
+    # Reaching past a result that others read would hide that a residual branch starts there.
+    if inner and (editor.reads[inner.name] == 1 or editor.shapes[inner["self"]] == editor.shapes[node.name]):
         node = node.with_args(self=inner.args["self"])
     if node.op in ("reshape", "expand", "slice.Tensor") and editor.shapes[node["self"]] == editor.shapes[node.name]:
         return node["self"]
