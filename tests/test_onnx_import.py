@@ -161,7 +161,9 @@ def test_a_custom_vision_file(tmp_path):
     ]
     path = written(tmp_path / "model.onnx", nodes, {"w": (weight := random(2, 3, 3, 3))}, (1, 3, 16, 16), opset=7)
     metadata = {"Image.BitmapPixelFormat": "Bgr8", "Image.NominalPixelRange": "NominalRange_0_255"}
-    imported = read(edited(path, lambda model: helper.set_model_props(model, metadata)))
+    edited(path, lambda model: helper.set_model_props(model, metadata))
+    imported = read(edited(path, lambda model: model.CopyFrom(onnx.shape_inference.infer_shapes(model))))
+    assert onnx.load(path).graph.output[0].type.sequence_type.elem_type.HasField("map_type")
     scaled = BATCH.flip(1) * 255 / 64 - torch.tensor([1, 2, 3]).view(3, 1, 1)
     assert_logits(imported, BATCH, F.conv2d(scaled, torch.from_numpy(weight)).mean((2, 3)))
     assert imported.description.classes == ("rust", "dent")
@@ -182,6 +184,12 @@ def test_grey_images_without_a_channel_axis(sizes, options, tmp_path):
     module = lively(Function(lambda x, net: net(x.view(-1, 1, 16, 16)), teachers.Small(channels=1)), channels=1)
     grey = images(channels=1)
     assert_logits(read(export(module, tmp_path / "model.onnx", grey[:1].view(1, *sizes)), **options), grey, module(grey))
+
+
+def test_one_image_of_bytes_without_a_batch_axis(convolutional, tmp_path):
+    module = Function(lambda x, net: net(x.permute(2, 0, 1)[None].float() / 255)[0], convolutional)
+    path = export(module, tmp_path / "model.onnx", torch.zeros(16, 16, 3, dtype=torch.uint8))
+    assert_logits(read(path), BATCH, convolutional(BATCH))
 
 
 HALF, TWICE, SMALLER = (np.float32([1, 1, scale, scale]) for scale in (0.5, 2, 0.7))

@@ -60,7 +60,7 @@ class _Opened:
         sizes = tuple(self.fed(torch.zeros(1, *description.input_shape)).shape[1:])
         native = replace(
             description.native,
-            input_shape=sizes if len(sizes) < 3 else None,
+            input_shape=sizes if len(self.runtime.sizes) < 3 else None,
             output_dtype="float16" if self.understood.head in self.runtime.half_outputs else "float32",
         )
         return self.stored or replace(description, native=native)

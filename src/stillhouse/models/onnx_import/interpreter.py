@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import InlinePass
@@ -29,7 +30,7 @@ class Interpreter:
     """Only the nodes that `output` needs are run. `batch` is the number of images that the file was made for."""
 
     def __init__(self, path: Path, output: str, batch: int) -> None:
-        model = ir.from_proto(read_model(path))
+        model = ir.from_proto(_without_types(read_model(path)))
         ir.external_data.set_base_dir(model.graph, path.parent)
         if model.functions:
             InlinePass()(model)
@@ -107,6 +108,14 @@ class Interpreter:
         for node in branch:
             self._step(node, values, call.fidelity)
         return tuple(values[value] for value in branch.outputs)
+
+
+def _without_types(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Running the file shows them, and `onnx_ir` cannot read the type of a map."""
+    del model.graph.value_info[:]
+    for output in model.graph.output:
+        output.ClearField("type")
+    return model
 
 
 def _branches(node: ir.Node) -> list[ir.Graph]:

@@ -94,6 +94,8 @@ def _bounds(editor: Editor, name: str, node: Node | None = None) -> tuple[float,
     if node.op == "clamp":
         low, high = node.args["min"], node.args["max"]
         return -inf if low is None else low, inf if high is None else high
+    if node.op == "avg_pool2d" or (node.op == "mul.Tensor" and node.ref("other")):
+        return (0, inf) if all(_bounds(editor, part)[0] >= 0 for part in node.inputs) else (-inf, inf)
     if node.op == "cat":
         lows, highs = zip(*(_bounds(editor, part) for part in node.inputs), strict=True)
         return min(lows), max(highs)

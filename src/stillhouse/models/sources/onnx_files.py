@@ -140,7 +140,9 @@ class Runtime(nn.Module):
                 f"{outline.path} is no image classifier: it should take one batch of images, but takes {found}"
             )
         self.input_name, self.input_dtype = inputs[0].name, _INPUT_DTYPES[inputs[0].type]
-        self.batch, *self.sizes = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
+        sizes = [size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape]
+        self._lacks_batch_axis = len(sizes) == 3 and 3 in (sizes[0], sizes[2])  # One colour image, not three grey ones.
+        self.batch, *self.sizes = [1, *sizes] if self._lacks_batch_axis else sizes
         self.outputs = [o.name for o in self.session.get_outputs() if o.type in _SCORE_TYPES or o.name in outline.maps]
         self.half_outputs = {o.name for o in self.session.get_outputs() if o.type == "tensor(float16)"}
 
@@ -167,7 +169,7 @@ class Runtime(nn.Module):
         return outputs
 
     def shaped(self, images: Tensor) -> Tensor:
-        return without_channel_axis(images, len(self.sizes))
+        return images.squeeze(0) if self._lacks_batch_axis else without_channel_axis(images, len(self.sizes))
 
     def source(self, layout: str | None) -> Source:
         source, sizes = Source(self, input_name=self.input_name, input_dtype=self.input_dtype), self.sizes
