@@ -61,7 +61,9 @@ def written(path, nodes, weights, shape=("batch", 3, 16, 16), opset=17, dtype=Te
     ends = [helper.make_tensor_value_info("x", dtype, shape)], [onnx.ValueInfoProto(name="y")]
     opsets = [helper.make_opsetid(domain, 1) for domain in {node.domain for node in made} - {""}]
     opsets.append(helper.make_opsetid("", opset))
-    onnx.save(helper.make_model(helper.make_graph(made, "test", *ends, stored), opset_imports=opsets, ir_version=9), path)
+    onnx.save(
+        helper.make_model(helper.make_graph(made, "test", *ends, stored), opset_imports=opsets, ir_version=9), path
+    )
     return path
 
 

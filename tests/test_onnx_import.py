@@ -1,5 +1,7 @@
 """ONNX files as other tools write them. Expected values come from the module, or from ONNX Runtime."""
 
+import weakref
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -16,10 +18,14 @@ import teachers
 from conftest import onnx_outputs
 from onnx_kit import Function, assert_logits, edited, export, images, lively, operators, read, written
 from stillhouse import InputError
+from stillhouse.graph.folding import fold
 from stillhouse.graph.network import Network
 from stillhouse.models.loading import load_scorer
 from stillhouse.models.onnx_import import interpreter
 from stillhouse.models.storage import load_classifier, save_classifier
+from stillhouse.runtime.int8 import Int8
+from stillhouse.runtime.onnx_file import graph_to_onnx
+from stillhouse.runtime.ranges import record_ranges
 from stillhouse.settings.options import TeacherOptions
 
 BATCH = images()
@@ -183,7 +189,9 @@ def test_an_ultralytics_file_names_its_classes_and_its_size(file):
 def test_grey_images_without_a_channel_axis(sizes, options, tmp_path):
     module = lively(Function(lambda x, net: net(x.view(-1, 1, 16, 16)), teachers.Small(channels=1)), channels=1)
     grey = images(channels=1)
-    assert_logits(read(export(module, tmp_path / "model.onnx", grey[:1].view(1, *sizes)), **options), grey, module(grey))
+    assert_logits(
+        read(export(module, tmp_path / "model.onnx", grey[:1].view(1, *sizes)), **options), grey, module(grey)
+    )
 
 
 def test_one_image_of_bytes_without_a_batch_axis(convolutional, tmp_path):
@@ -306,6 +314,51 @@ def test_tokens_chosen_by_the_image(free_batch, transformer, tmp_path):
     save_classifier(imported, tmp_path)
     assert_logits(load_classifier(tmp_path), BATCH, module(BATCH))
     assert [operators(imported)[op] for op in ("argsort", "gather", "where.self")] == [1, 1, 0]
+
+
+def rescaling_one_channel(x, net):
+    x = x.clone()
+    x[:, 1] = 2 * x[:, 1] - 1
+    return net(x)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_assignment_to_a_slice(dynamo, convolutional, tmp_path):
+    module = Function(rescaling_one_channel, convolutional)
+    assert_logits(read(export(module, tmp_path / "model.onnx", BATCH, dynamo, free_batch=True)), BATCH, module(BATCH))
+
+
+@pytest.mark.parametrize("kind", ["convolutional", "transformer"])
+def test_our_own_int8_file_is_a_teacher(kind, request, tmp_path):
+    module = request.getfixturevalue(kind)
+    if kind == "transformer":
+        module = Function(keeping_tokens, module)
+    else:
+        module = Function(lambda x, net: net(F.interpolate(x, 12, mode="bilinear")), module)
+    graph = fold(read(module, input_shape=(3, 16, 16)).graph)
+    int8 = Int8([layer.name for layer in graph.layers()], record_ranges(graph, (255 * images(8)).byte()))
+    onnx.save(graph_to_onnx(graph, int8=int8), path := tmp_path / "student.onnx")
+    assert in_file(path) >= ({"TopK", "MatMulInteger"} if kind == "transformer" else {"Resize", "QuantizeLinear"})
+    assert_logits(imported := read(path), BATCH, module(BATCH), share=0.1)
+    assert len(imported.graph.layers()) == len(graph.layers())
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_loading_keeps_no_more_feature_maps_than_running_does(as_file, tmp_path, monkeypatch):
+    """All those of a deep teacher of 1,024 pixels would not fit in memory."""
+    maps, alive, relu = [], [], torch.relu
+
+    def watched_relu(x):
+        maps.append(weakref.ref(result := relu(x)))
+        alive.append(sum(each() is not None for each in maps))
+        return result
+
+    module = teachers.Small(blocks=8).eval()
+    spec = export(module, tmp_path / "model.onnx", BATCH[:1]) if as_file else module
+    monkeypatch.setattr(torch.Tensor, "relu", watched_relu)
+    monkeypatch.setitem(interpreter.OPERATORS, "Relu", lambda call: watched_relu(call[0]))
+    read(spec, input_shape=(3, 16, 16))
+    assert 1 <= max(alive) <= 4
 
 
 def test_a_batch_norm_in_training_mode_is_refused(convolutional, tmp_path):

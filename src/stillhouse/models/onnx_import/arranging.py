@@ -163,6 +163,16 @@ def _scatter_nd(call: Call) -> Tensor:
     return torch.cat([rows, call[2].reshape(-1, *rows.shape[1:])]).index_select(0, sources).reshape(call[0].shape)
 
 
+def _scatter_elements(call: Call) -> Tensor:
+    if call.varies(1) or call.attribute("reduction", "none") != "none":
+        raise call.unsupported("indices computed from the image, or a reduction")
+    x, axis, indices = call[0], call.attribute("axis", 0), call[1]
+    places = torch.arange(x.numel() + indices.numel())
+    old, new = places[: x.numel()].view(x.shape), places[x.numel() :].view(indices.shape)
+    sources = old.scatter(axis, _from_the_front(call, x.shape[axis]), new).flatten()
+    return torch.cat([x.reshape(1, -1), call[2].reshape(1, -1)], 1).index_select(1, sources).reshape(x.shape)
+
+
 def _top(call: Call) -> tuple[Tensor, Tensor]:
     values, indices = call[0].topk(call.number("k", 1), call.attribute("axis", -1), bool(call.attribute("largest", 1)))
     return values, indices
@@ -225,6 +235,7 @@ TABLE: Table = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "ScatterElements": _scatter_elements,
     "ScatterND": _scatter_nd,
     "SequenceAt": lambda c: c[0][c.number("position", 1)],
     "SequenceConstruct": lambda c: list(c.inputs),
