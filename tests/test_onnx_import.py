@@ -283,7 +283,8 @@ def test_a_dynamically_quantised_file_is_read_as_its_float_graph(fuse, transform
 
 
 def test_a_file_that_onnx_runtime_has_optimised(file, convolutional):
-    assert "FusedConv" in in_file(path := optimised(file))
+    path = optimised(file)
+    assert "FusedConv" in in_file(path)
     assert_logits(read(path), BATCH, convolutional(BATCH))
 
 

@@ -131,6 +131,22 @@ def test_the_heads_of_an_onnx_file_go_by_their_names(tmp_path, command):
     assert_logits(read(path, head="mood"), BATCH, module(BATCH)[1])
 
 
+def test_a_head_that_feeds_another_is_a_head_and_an_embedding_is_not(given):
+    def chained(x, stem, coarse, fine):
+        features = stem(x).mean((2, 3))
+        group = coarse(features)
+        return group, fine(torch.cat([features, group.softmax(1)], 1))
+
+    def embedded(x, stem, embed, classify):
+        embedding = embed(stem(x).mean((2, 3)))
+        return embedding, classify(embedding)
+
+    stem = teachers.Small().stem
+    with pytest.raises(InputError, match="several heads"):
+        read(given(Function(chained, stem, nn.Linear(16, 3), nn.Linear(19, 5))), **SHAPE)
+    assert read(given(Function(embedded, stem, nn.Linear(16, 3), nn.Linear(3, 5))), **SHAPE).description.logits == 5
+
+
 def test_features_probabilities_and_labels_beside_logits_are_no_second_head(given):
     module = two_heads(lambda a, _, features: (features, a.softmax(1), a.argmax(1), a, a.softmax(1).amax(1)))
     assert_logits(read(given(module), **SHAPE), BATCH, module(BATCH)[3])

@@ -1,6 +1,6 @@
 """Which of a model's outputs holds its scores."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
@@ -16,25 +16,40 @@ _ONLY = ""  # The name of a tensor that is returned by itself.
 
 @dataclass(frozen=True)
 class Lineage:
-    """The results that an output needs, and the weights of the layers among them."""
+    """The results that an output needs, and the weights of the layers among them.
+
+    `rivals` are the results that read the same features as the output's last layers, but are no part of it.
+    """
 
     results: frozenset[str]
     layers: frozenset[str]
+    rivals: frozenset[str]
+
+
+def ancestors(output: str, inputs_of: Mapping[str, Sequence[str]], stops: Collection[str] = ()) -> set[str]:
+    """The output and all that it needs, as far back as `stops`."""
+    needed, waiting = {output}, [output]
+    while waiting:
+        name = waiting.pop()
+        fresh = set(() if name in stops else inputs_of.get(name, ())) - needed
+        needed |= fresh
+        waiting += fresh
+    return needed
 
 
 def lineage(output: str, inputs_of: Mapping[str, Sequence[str]], weights_of: Mapping[str, str]) -> Lineage:
-    needed, waiting = {output}, [output]
-    while waiting:
-        fresh = set(inputs_of.get(waiting.pop(), ())) - needed
-        needed |= fresh
-        waiting += fresh
-    return Lineage(frozenset(needed), frozenset(weights_of[name] for name in needed & weights_of.keys()))
+    """`weights_of` has the layers, each of which reads its features first."""
+    needed = ancestors(output, inputs_of)
+    layers = frozenset(weights_of[name] for name in needed & weights_of.keys())
+    features = {inputs_of[name][0] for name in ancestors(output, inputs_of, weights_of) & weights_of.keys()}
+    readers = {name for name, inputs in inputs_of.items() if features.intersection(inputs)}
+    return Lineage(frozenset(needed), layers, frozenset(n for n in readers - needed if weights_of.get(n) not in layers))
 
 
 def recorded_lineages(module: nn.Module, convention: Convention, shape: tuple[int, int, int]) -> dict[str, Lineage]:
     recording, output = record(lambda x: module(convention.apply(x)), named_tensors(module), probe_images(2, shape))
     inputs_of = {node.name: node.inputs for node in recording.nodes}
-    layers = (node for node in recording.nodes if node.op in LAYERS)
+    layers = (node for node in recording.nodes if node.op in LAYERS and node.ref("input"))
     weights_of = {n.name: n.ref("weight") or recording.origins.get(n.args["weight"], n.name) for n in layers}
     results = {name: recording.results.get(tensor) for name, tensor in named_outputs(output).items()}
     return {name: lineage(result, inputs_of, weights_of) for name, result in results.items() if result}
@@ -106,7 +121,7 @@ def _could_be_scores(tensor: Tensor, batch: int) -> bool:
 def _gives_way(own: Lineage, size: int, other: Lineage, other_size: int) -> bool:
     """Features give way to what is made of them, logits to their probabilities, and a summary to its scores."""
     if own.layers != other.layers:
-        return own.layers < other.layers
+        return own.layers < other.layers and own.rivals.isdisjoint(other.results)
     return own.results < other.results if size == other_size else size < other_size and other.results < own.results
 
 

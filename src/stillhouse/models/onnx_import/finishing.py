@@ -36,7 +36,7 @@ def finished(graph: Graph) -> Graph:
 
 
 def _learned(graph: Graph) -> frozenset[str]:
-    """A file does not say. Take weights, biases, and the tokens, embeddings and gains that come after the first layer."""
+    """A file does not say. Take weights, biases, and the tokens, embeddings and gains after the first layer."""
     learned: set[str | None] = set()
     is_past_preprocessing = False
     for node in graph.nodes:

@@ -78,7 +78,7 @@ class Interpreter:
 
     def run(self, image: Tensor, watched: Collection[str] = (), fidelity: Fidelity = "float") -> dict[str, Tensor]:
         """The output, and the results named in `watched`."""
-        values, found = self._constants | {self._input: image}, {}
+        values, found = self._constants | {self._input: image}, dict[str, Tensor]()
         for node in self.nodes:
             self._step(node, values, fidelity)
             found |= {str(v.name): values[v] for v in node.outputs if v.name == self.output or v.name in watched}

@@ -20,7 +20,7 @@ from stillhouse.errors import InputError, first_line
 from stillhouse.limits import check_model_size
 from stillhouse.models.classifier import DESCRIPTION_KEY, Description, Native
 from stillhouse.models.conventions import Convention, without_channel_axis
-from stillhouse.models.heads import Lineage, lineage
+from stillhouse.models.heads import Lineage, ancestors, lineage
 from stillhouse.models.source import Source
 from stillhouse.runtime.sessions import open_session
 
@@ -100,7 +100,7 @@ class Outline:
     def tail(self, output: str) -> Iterator[str]:
         """The results between the last layers and an output."""
         beyond = {name: inputs for name, inputs in self.inputs_of.items() if not is_product(self.operators[name])}
-        return (name for name in sorted(lineage(self.tensor_of(output), beyond, {}).results) if name in beyond)
+        return (name for name in sorted(ancestors(self.tensor_of(output), beyond)) if name in beyond)
 
     def classes(self, output: str) -> tuple[str, ...] | None:
         """From a map of these scores, or from `names` as Ultralytics writes it."""
