@@ -6,12 +6,23 @@ from typing import TYPE_CHECKING, Any
 from stillhouse.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
-    from stillhouse.api import Run, distill, evaluate, export, inspect, load, predict
+    from stillhouse.api import Run, distill, evaluate, export, inspect, load, predict, preview
 
 # ONNX Runtime's official builds report to Microsoft, unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["DivergedError", "InputError", "Run", "distill", "evaluate", "export", "inspect", "load", "predict"]
+__all__ = [
+    "DivergedError",
+    "InputError",
+    "Run",
+    "distill",
+    "evaluate",
+    "export",
+    "inspect",
+    "load",
+    "predict",
+    "preview",
+]
 
 
 def __getattr__(name: str) -> Any:

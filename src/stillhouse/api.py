@@ -25,7 +25,7 @@ from stillhouse.models.classifier import Description
 from stillhouse.models.storage import file_inside, load_classifier
 from stillhouse.progress import Progress
 from stillhouse.run.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, read_record
-from stillhouse.settings.options import Settings, TeacherOptions, validated
+from stillhouse.settings.options import PreviewOptions, Settings, TeacherOptions, validated
 from stillhouse.settings.presets import resolve_settings
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from stillhouse.assessment.layers import Cuttable
     from stillhouse.models.loading import ModelSpec
     from stillhouse.run.exports import Exported
+    from stillhouse.run.propose import Tried
 
 AnyPath = str | PathLike[str]
 AnyModel = AnyPath | nn.Module
@@ -76,6 +77,7 @@ class Run:
 
     @property
     def meets_min_agreement(self) -> bool:
+        """Whether the low end reaches `min_agreement` and `target_agreement`, where they were given."""
         return self.estimate.low >= (self.min_agreement or 0)
 
 
@@ -107,10 +109,16 @@ def distill(teacher: AnyModel, *, out: AnyPath, config: AnyPath | None = None, *
         options["student"] = type(student).__name__ if isinstance(student, nn.Module) else str(student)
     if options.get("images") is not None:
         options["images"], in_memory = split_sets(options["images"])
+    check = _check_in_memory(options)
     settings = resolve_settings(options, Path(config) if config else None)
     if in_memory is not None and not settings.arbitrary:
         raise InputError("images= would go unused: this method trains on synthesized images only")
-    return distill_with(_spec(teacher), student, Path(out), settings, started, in_memory)
+    return distill_with(_spec(teacher), student, Path(out), settings, started, in_memory, check)
+
+
+def _check_in_memory(options: dict[str, Any]) -> Images | None:
+    """Takes `check_images` out of the options, unless it is a path."""
+    return None if isinstance(options.get("check_images"), str | PathLike) else options.pop("check_images", None)
 
 
 def distill_with(
@@ -120,12 +128,24 @@ def distill_with(
     settings: Settings,
     started: float,
     in_memory: Images | None = None,
+    check: Images | None = None,
 ) -> Run:
     """`started` is the `time.monotonic()` from which the budget counts. `in_memory` adds to the settings' images."""
     from stillhouse.run.job import run_job
 
-    record = run_job(teacher, settings.student if student is None else student, out, settings, started, in_memory)
-    return Run(out, record, settings.min_agreement)
+    record = run_job(
+        teacher, settings.student if student is None else student, out, settings, started, in_memory, check
+    )
+    return Run(out, record, max(settings.min_agreement or 0, settings.target_agreement or 0) or None)
+
+
+def preview(teacher: AnyModel, **options: Any) -> list[Tried]:
+    """What each speed would cost, with no training, slowest first. The options are those of `stillhouse preview`."""
+    from stillhouse.run.preview import preview as preview_of
+
+    check = _check_in_memory(options)
+    settings = resolve_settings(dict(validated(PreviewOptions, options)))
+    return preview_of(_spec(teacher), settings, settings.check_images if check is None else check)
 
 
 def load(run: AnyPath) -> nn.Module:

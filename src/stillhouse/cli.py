@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from stillhouse.errors import DivergedError, InputError
-from stillhouse.settings.options import Settings, TeacherOptions, explained
+from stillhouse.settings.options import PreviewOptions, Settings, TeacherOptions, explained
 from stillhouse.settings.presets import resolve_settings
 
 app = App(
@@ -69,11 +69,26 @@ def distill(
     if is_first_process():
         _show(summaries.of_run(run))
     if not run.meets_min_agreement:
-        print(
-            f"stillhouse: the estimate's low end is under --min-agreement {settings.min_agreement:g}", file=sys.stderr
-        )
+        asked = "--min-agreement" if run.min_agreement == settings.min_agreement else "--target-agreement"
+        print(f"stillhouse: the estimate's low end is under {asked} {run.min_agreement:g}", file=sys.stderr)
         return 3
     return 0
+
+
+@app.command
+def preview(
+    teacher: str, /, *, json: Switch = False, options: Annotated[PreviewOptions | None, Parameter(name="*")] = None
+) -> None:
+    """Show what each speed would cost, before any training.
+
+    Args:
+        teacher: A teacher in any form.
+        json: Print JSON.
+    """
+    from stillhouse import api, summaries
+
+    rows = api.preview(teacher, **_given(options))
+    _show_json(rows) if json else _show(summaries.of_preview(rows))
 
 
 @app.command

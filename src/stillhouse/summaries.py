@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from stillhouse.assessment.accuracy import Scores
     from stillhouse.assessment.predictions import Prediction
     from stillhouse.run.exports import Exported
+    from stillhouse.run.propose import Tried
 
 _MOST_NAMES = 10
 
@@ -43,17 +44,28 @@ def of_run(run: Run, scores: Scores | None = None) -> list[str]:
     lines = [
         *_table(rows),
         "",
+        *([f"Cuts: {'; '.join(cuts)}."] if (cuts := run.record.get("cuts")) else []),
         *run.record["notes"],
         f"Student: {run.onnx}",
         f"Report:  {run.report}",
         "",
         estimate.sentence,
+        *estimate.doubts,
     ]
     if estimate.lost_classes:
         lines.append(f"It has probably LOST these classes: {_some(estimate.lost_classes)}.")
     if scores:
         lines.append(f"That estimate used no real image. On the real ones, it agrees on {scores.agreement:.1f}%.")
+    elif step := run.record.get("next"):
+        lines.append(f"Next: {step['advice']}: {step['command']}")
     return lines
+
+
+def of_preview(rows: list[Tried]) -> list[str]:
+    figures = [[f"{row.speedup:.1f}x", f"{row.agreement:.0f}%", f"{row.low:.0f} to {row.high:.0f}"] for row in rows]
+    lines = _table([["speed", "agreement", "range"], *figures])
+    cuts = ["cuts", *("; ".join(row.cuts) for row in rows)]
+    return [*map("  ".join, zip(lines, cuts, strict=True)), "", "A full run has better stand-ins, and does better."]
 
 
 def of_scores(scores: Scores) -> list[str]:

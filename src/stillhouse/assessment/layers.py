@@ -29,7 +29,8 @@ def _size(graph: Graph, tensor: str) -> str:
 
 
 def layer_changes(teacher: Graph, start: Student) -> list[LayerChange]:
-    student, rows = start.graph, []
+    student, rows, eight_bit = fold(start.graph) if start.int8 and not start.plan else start.graph, [], set()
+    eight_bit.update(start.int8.layers if start.int8 else ())
     for layer in (teacher if start.plan else student).layers():
         weight, narrow = layer["weight"], f"{layer['weight']}#narrow"
         before, after = _size(teacher, weight), _size(student, weight)
@@ -44,6 +45,7 @@ def layer_changes(teacher: Graph, start: Student) -> list[LayerChange]:
             )
         else:
             change = "dropped" if not after else "whole" if before == after else "thinned"
+        change += ", int8" * any(n["weight"] == weight and n.name in eight_bit for n in student.layers())
         rows.append(LayerChange(teacher.label(layer), before, after, change))
     return rows
 

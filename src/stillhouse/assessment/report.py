@@ -11,6 +11,7 @@ import jinja2
 from PIL import Image
 from torch import Tensor
 
+from stillhouse.assessment.trade_off import trade_off
 from stillhouse.progress import clock
 
 _SHEET_CLASSES, _SHEET_COLUMNS, _THUMBNAIL = 40, 8, 64
@@ -48,14 +49,16 @@ def render_report(record: dict[str, Any], names: tuple[str, ...], bank: tuple[Te
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["clock"] = clock
     curve, counts = record["training"]["curve"], record["images"]["classes"]
-    steps, losses, errors = map(list, zip(*curve, strict=True))
+    steps, losses, errors = ([point[column] for point in curve] for column in range(3))
     classes = [{"name": name} | {kind: values[i] for kind, values in counts.items()} for i, name in enumerate(names)]
+    curves = {"Loss": losses, "Error in the logits": errors}
     per_class = record["schedule"]["per_class"]
     return environment.from_string(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).render(
         record,
         classes=classes,
         short=[each for each in classes if each.get("distinct", per_class) < per_class],
-        changes=Counter(layer["change"].partition(" to rank")[0] for layer in record["layers"]),
-        charts=[_chart("Loss", steps, losses), _chart("Error in the logits, relative to their size", steps, errors)],
+        changes=Counter(layer["change"].partition(",")[0].partition(" to rank")[0] for layer in record["layers"]),
+        charts=[_chart(title, steps, values) for title, values in curves.items() if len(steps) > 1],
+        trade_off=trade_off(record),
         sheet=_sheet(*bank, names) if bank else None,
     )

@@ -1,11 +1,10 @@
 """Every kind of cut together on one teacher: their prices, the best plan for a cost, and the graph that it gives."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from stillhouse.cuts.cost_model import CostModel, calls_of
@@ -20,17 +19,15 @@ from stillhouse.cuts.thin import Thin
 from stillhouse.cuts.tokens import Tokens
 from stillhouse.errors import InputError
 from stillhouse.graph.cost import Shapes
-from stillhouse.graph.hardware import Hardware
 from stillhouse.graph.network import value_shapes
 from stillhouse.graph.structure import Graph
-from stillhouse.models.logits import logit_error
 
 # In the order in which they apply.
 KINDS: tuple[type[Cut], ...] = (Rescale, Tokens, Thin, Factor, Drop, Quantise)
-_EVEN_SIDE = 80
 
 Kind = TypeVar("Kind", bound=Cut)
-Reshaping = tuple[tuple[str, str, int], ...]  # A key, a place and a depth for each reshaping cut that is made.
+# For each place of the reshaping cuts, how many depths down it goes. With 0, it is left alone.
+Reshaping = tuple[int, ...]
 
 
 class Carver:
@@ -41,56 +38,70 @@ class Carver:
         self.graph, self.shapes, self.multiple = graph, value_shapes(graph), multiple
         self.cuts = {kind.key: kind(graph, self.shapes, protected, multiple) for kind in kinds}
         self.errors: dict[str, Errors] = {}
+        self._axes = [
+            (key, name, place.depths) for key, c in self.cuts.items() if c.reshapes for name, place in c.places.items()
+        ]
+        self.deepest: Reshaping = tuple(len(depths) for _, _, depths in self._axes)
         self._reshaped: dict[Reshaping, tuple[Draft, Shapes] | None] = {(): (Draft(graph, graph), self.shapes)}
-        self._trials: dict[Reshaping, Tensor] = {}
 
     def cut(self, kind: type[Kind]) -> Kind:
         return next(cut for cut in self.cuts.values() if isinstance(cut, kind))
 
-    def price(self, images: Tensor, hardware: Hardware, batch: int) -> None:
+    def price(self, images: Tensor, batch: int) -> None:
         """`images` are bytes."""
         sites = {key: cut.sites() for key, cut in self.cuts.items()}
         every = {(key, name): site for key, own in sites.items() for name, site in own.items()}
-        moments = measure(self.graph, images[: 4 * batch], every, batch)
+        measured = measure(self.graph, images, every, batch)
         for key, cut in self.cuts.items():
-            self.errors[key] = cut.price({name: moments[key, name] for name in sites[key]})
-        self._images, self._hardware, self._batch = images[: 2 * batch], hardware, batch
+            self.errors[key] = cut.price({name: measured[key, name] for name in sites[key]})
 
     def whole(self, costs: CostModel) -> float:
         return sum(costs.of(call) for node in self.graph.nodes for call in calls_of(node, self.shapes))
 
-    def best(self, target: float, costs: CostModel, measure: CostModel | None = None) -> Offer:
-        """The least error at a cost of `target` or, where nothing reaches that, the least cost."""
-        offers: list[Offer] = []
-        for reshaping in filter(self._reshape, self._reshapings()):
-            error = self._error_of(reshaping)
-            if any(offer.cost <= target and offer.error < error for offer in offers):
-                break
-            offer = self._plan(reshaping, self.errors, target, costs, measure)
-            offers.append(replace(offer, error=offer.error + error))
-            if all(self.cuts[key].reshapes for key in offer.plan):
-                break
-        return min(offers, key=lambda offer: (max(offer.cost, target), offer.error))
+    def reshaped(self, reshaping: Reshaping) -> tuple[Draft, Shapes] | None:
+        """None where the graph does not allow it."""
+        if reshaping not in self._reshaped:
+            before, (key, place, depths) = self.reshaped(reshaping[:-1]), self._axes[len(reshaping) - 1]
+            if before and reshaping[-1]:
+                draft = self.cuts[key].apply(before[0], {place: depths[reshaping[-1] - 1]})
+                before = (draft, value_shapes(draft.graph)) if draft else None
+            self._reshaped[reshaping] = before
+        return self._reshaped[reshaping]
 
-    def smallest(self, costs: CostModel) -> Offer:
+    def best(
+        self, reshaping: Reshaping, target: float, costs: CostModel, without: str = "", measure: CostModel | None = None
+    ) -> Offer:
+        """The least error at a cost of `target` or, where nothing reaches that, the least cost."""
+        errors = {key: each for key, each in self.errors.items() if key != without}
+        return self._plan(reshaping, errors, target, costs, measure)
+
+    def smallest(self, costs: CostModel, without: str = "") -> Offer:
         """The deepest cuts there are, whatever their error. Each kind waits for those before it."""
         errors = {
             key: {name: dict.fromkeys(place.depths[-1:], 1e6**order) for name, place in cut.places.items()}
             for order, (key, cut) in enumerate(self.cuts.items())
+            if key != without
         }
-        return self._plan(next(filter(self._reshape, reversed(list(self._reshapings())))), errors, 0.0, costs)
+        deepest_first = product(*(range(count, -1, -1) for count in self.deepest))
+        return self._plan(next(filter(self.reshaped, deepest_first)), errors, 0.0, costs)
+
+    def reshaping_of(self, plan: Plan) -> Reshaping:
+        return tuple(depths.index(plan[key][at]) + 1 if key in plan else 0 for key, at, depths in self._axes)
 
     def draft(self, plan: Plan) -> Draft:
-        reshaped = self._reshape(
-            tuple((key, *each) for key, cut in self.cuts.items() if cut.reshapes for each in plan.get(key, {}).items())
-        )
-        draft = reshaped and reshaped[0]
+        reshaped = self.reshaped(self.reshaping_of(plan))
+        draft = reshaped[0] if reshaped else None
         for key, cut in self.cuts.items():
             if draft and plan.get(key) and not cut.reshapes:
                 draft = cut.apply(draft, plan[key])
         if not draft:
             raise _misfit()
         return draft
+
+    def describe(self, plan: Plan) -> list[str]:
+        """What most changes how the student is used comes first."""
+        order = sorted(self.cuts, key=lambda key: (not self.cuts[key].reshapes, key != Quantise.key))
+        return [self.cuts[key].describe(plan[key]) for key in order if plan.get(key)]
 
     def to_record(self, plan: Plan) -> dict[str, Any]:
         cuts = {key: cut.to_record(plan.get(key, {})) for key, cut in self.cuts.items()}
@@ -114,47 +125,21 @@ class Carver:
         costs: CostModel,
         measure: CostModel | None = None,
     ) -> Offer:
-        reshaped = self._reshape(reshaping)
+        reshaped = self.reshaped(reshaping)
         assert reshaped is not None
         others = [cut for cut in self.cuts.values() if not cut.reshapes]
         offer = Planner(reshaped[0].graph, reshaped[1], others, errors, costs).plan(target, measure)
-        return replace(offer, plan={key: {place: depth} for key, place, depth in reshaping} | offer.plan)
+        made = {key: {at: depths[n - 1]} for (key, at, depths), n in zip(self._axes, reshaping, strict=True) if n}
+        return replace(offer, plan=made | offer.plan)
 
-    def _reshapings(self) -> Iterator[Reshaping]:
-        """Every way to combine them, from none to the deepest."""
-        choices = [
-            [None, *((key, name, depth) for depth in place.depths)]
-            for key, cut in self.cuts.items()
-            if cut.reshapes
-            for name, place in cut.places.items()
-        ]
-        return (tuple(filter(None, chosen)) for chosen in product(*choices))
 
-    def _reshape(self, reshaping: Reshaping) -> tuple[Draft, Shapes] | None:
-        if reshaping not in self._reshaped:
-            before, (key, place, depth) = self._reshape(reshaping[:-1]), reshaping[-1]
-            draft = before and self.cuts[key].apply(before[0], {place: depth})
-            self._reshaped[reshaping] = (draft, value_shapes(draft.graph)) if draft else None
-        return self._reshaped[reshaping]
-
-    def _error_of(self, reshaping: Reshaping) -> float:
-        if not reshaping:
-            return 0.0
-        # With many small images, training mends other cuts better than it mends resizing. A few large ones mend
-        # little, and show only part of the harm that other cuts do.
-        weight = min((_EVEN_SIDE / min(self.graph.input_shape[1:])) ** 2, 2.0)
-        return weight * float(logit_error(self._trial(reshaping), self._trial(())))
-
-    @torch.no_grad()
-    def _trial(self, reshaping: Reshaping) -> Tensor:
-        if reshaping not in self._trials:
-            reshaped, hardware = self._reshape(reshaping), self._hardware
-            assert reshaped is not None
-            network = hardware.frozen(reshaped[0].graph)
-            with hardware.autocast():
-                logits = [network(hardware.floats(chunk)).float() for chunk in self._images.split(self._batch)]
-            self._trials[reshaping] = torch.cat(logits)
-        return self._trials[reshaping]
+def guide_for(record: dict[str, Any], teacher: Graph) -> Graph | None:
+    """The teacher with only the reshaping cuts of a recorded plan, if it has any."""
+    kinds = [kind for kind in KINDS if kind.reshapes and record["cuts"].get(kind.key)]
+    if not kinds:
+        return None
+    carver = Carver(teacher, kinds)
+    return carver.draft(carver.from_record({"cuts": {kind.key: record["cuts"][kind.key] for kind in kinds}})).graph
 
 
 def _misfit() -> InputError:

@@ -73,8 +73,11 @@ def measure_cost_model(target: Target, int8: bool) -> CostModel:
     call, touching, *seconds = (each / _LENGTH for each in target.latencies(files, 0.6))
     macs = {"dense": 128**2 * 9 * 14**2, "depthwise": 64 * 25 * 28**2, "linear": 384**2 * 8**2}
     by_width = {step: each / width**2 for (step, width), each in zip(widths.items(), seconds, strict=False)}
+    rates = {key: each / macs[key[0]] for key, each in zip(keys, seconds[len(widths) :], strict=True)}
+    # Between layers in int8, one in float would cost two conversions as well.
+    rates["depthwise", True] = min(rates["depthwise", True], 0.8 * rates["depthwise", False])
     return CostModel(
-        rates={key: each / macs[key[0]] for key, each in zip(keys, seconds[len(widths) :], strict=True)},
+        rates=rates,
         element=touching / (64 * 28**2),
         call=call,
         # The kernels for int8 work on sixteen channels at once.

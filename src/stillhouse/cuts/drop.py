@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import median
 
 from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place
-from stillhouse.cuts.sensitivity import REMOVAL_CAUTION, Moments, Site
+from stillhouse.cuts.sensitivity import REMOVAL_CAUTION, WIDEST, Moments, Site
 from stillhouse.cuts.units import channel_dim, find_units
 from stillhouse.graph.landmarks import residual_blocks
 from stillhouse.graph.structure import Node
@@ -16,6 +16,7 @@ class Drop(Cut):
 
     def find_places(self) -> dict[str, Place]:
         nodes, found = self.graph.by_name(), residual_blocks(self.graph, self.shapes)
+        found = [block for block in found if max(self.shapes[block.join][1], self.shapes[block.join][-1]) <= WIDEST]
         self.blocks = {block.join: block for block in found if self.is_free([nodes[name] for name in block.nodes])}
         return {join: Place([0], block.nodes | {join}) for join, block in self.blocks.items()}
 

@@ -75,7 +75,12 @@ class Factor(Cut):
         return f"{len(depths)} layer(s) factored"
 
     def _split(
-        self, rank: int, kept: tuple[int, Tensor] | None, layer: Node, values: dict[str, Tensor], shapes_only: bool = False
+        self,
+        rank: int,
+        kept: tuple[int, Tensor] | None,
+        layer: Node,
+        values: dict[str, Tensor],
+        shapes_only: bool = False,
     ) -> tuple[Node, Node]:
         if shapes_only:
             parts = torch.eye(len(_by_column(values[layer["weight"]])), rank)
@@ -131,7 +136,9 @@ def _root(gradients: Tensor, columns: int) -> Tensor:
     """L, with L·Lᵀ = G over the parts. No direction counts as free: the images that measured G were not real ones."""
     places = torch.arange(columns, device=gradients.device)
     floor = torch.eye(len(gradients), device=gradients.device) * (0.1 * gradients.diagonal().mean() + 1e-20)
-    across, down = (torch.linalg.cholesky(m) for m in (_NEIGHBOURS ** (places - places[:, None]).abs(), gradients + floor))
+    across, down = (
+        torch.linalg.cholesky(m) for m in (_NEIGHBOURS ** (places - places[:, None]).abs(), gradients + floor)
+    )
     return torch.kron(across.contiguous(), down.contiguous())
 
 
@@ -172,6 +179,6 @@ def _halves(layer: Node, widen: Tensor, narrow: Tensor, mean: Tensor, tensors: d
     tensors[layer["weight"]] = (across[:, :, None] if weight.ndim == 4 else across[..., 0]).contiguous()
     lost = mean - widen @ (narrow @ mean)
     tensors[layer["bias"]] = tensors[layer["bias"]] + lost.view(columns, -1).sum(0)
-    first = _along(layer, 0, columns).with_args(weight=Ref(narrow_name), bias=None)
+    first = with_bias(_along(layer, 0, columns).with_args(weight=Ref(narrow_name), bias=None), tensors)
     name = layer.name + NARROW
     return Node(name, first.op, first.args), _along(layer, 1, columns).with_args(input=Ref(name))

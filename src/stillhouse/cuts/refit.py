@@ -7,12 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stillhouse.cuts.protocol import Draft
+from stillhouse.cuts.sensitivity import products
 from stillhouse.cuts.units import channel_dim, dense_layers
 from stillhouse.graph.folding import with_bias
 from stillhouse.graph.network import evaluate_node, last_reads
 from stillhouse.graph.structure import INPUT, Graph, Node
 
-_ROWS = 16384
+_ROWS, _WIDEST = 12288, 8192
 _RIDGE, _RIDGE_FOR_FEW_ROWS = 1e-3, 0.3
 
 
@@ -84,7 +85,7 @@ def refit(draft: Draft, images: Tensor, fixed: Collection[str]) -> Graph:
         if node.name in draft.splits:
             # Split last, so that both halves start from the refitted weights and the student's own activations.
             first, node = draft.splits[node.name](node, values)
-            names += [first["weight"], node["bias"]]
+            names += [first["weight"], first["bias"], node["bias"]]
             values[first.name] = evaluate_node(first, values, student.batch)
             student.released[node.name].append(first.name)
             nodes.append(first)
@@ -105,7 +106,7 @@ def _fit(layer: Node, values: dict[str, Tensor], target: Tensor) -> None:
         return
     width = weight[0].numel()
     targets = target.movedim(dim, -1).reshape(-1, len(weight))
-    chosen = torch.randperm(len(targets))[: max(_ROWS, 4 * width)].sort().values
+    chosen = torch.randperm(len(targets))[: max(_ROWS, 3 * width) if width <= _WIDEST else _WIDEST].sort().values
     inputs, targets = _inputs_at(layer, values, chosen, target.shape), targets[chosen]
     errors = targets - F.linear(inputs, weight.flatten(1), values[layer["bias"]])
     if errors.square().mean() < 1e-8 * targets.square().mean():
@@ -114,7 +115,7 @@ def _fit(layer: Node, values: dict[str, Tensor], target: Tensor) -> None:
     inputs, errors = inputs - centre, errors - offset
     ridge = inputs.square().sum() / width * (_RIDGE + _RIDGE_FOR_FEW_ROWS * width / len(inputs)) + 1e-12
     few_rows = len(inputs) < width
-    gram = inputs @ inputs.T if few_rows else inputs.T @ inputs
+    gram = products(inputs.T if few_rows else inputs)
     gram.diagonal().add_(ridge)
     factor = torch.linalg.cholesky(gram)
     change = (

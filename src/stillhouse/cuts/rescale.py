@@ -9,7 +9,7 @@ from stillhouse.cuts.reshaping import Size, followed, last_two
 from stillhouse.graph.network import value_shapes
 from stillhouse.graph.structure import INPUT, Graph, Node, Ref
 
-_RESIZED = "resized"
+_RESIZED, _RESIZE = "resized", "upsample_bilinear2d.vec"
 _SMALLEST_SHARE, _STEPS = 0.4, 14
 
 
@@ -41,7 +41,8 @@ class Rescale(Cut):
 def inner_size(graph: Graph) -> Size | None:
     """What the graph shrinks its images to, if it is a rescaled one."""
     first = graph.nodes[0]
-    return last_two(first.args["output_size"]) if first.name == _RESIZED else None
+    is_resize = first.op == _RESIZE and first.inputs == [INPUT] and len(graph.readers()[INPUT]) == 1
+    return last_two(first.args["output_size"]) if is_resize and first.args["output_size"] else None
 
 
 def smaller_sizes(graph: Graph) -> list[Size]:
@@ -56,10 +57,11 @@ def smaller_sizes(graph: Graph) -> list[Size]:
 
 def rescaled(graph: Graph, size: Size) -> Graph | None:
     resize = {"input": Ref(INPUT), "output_size": list(size), "align_corners": False, "scale_factors": None}
-    rest = [node.renamed({INPUT: _RESIZED}) for node in (graph.nodes[1:] if inner_size(graph) else graph.nodes)]
+    old = graph.nodes[0].name if inner_size(graph) else INPUT
+    rest = [node.renamed({old: _RESIZED}) for node in graph.nodes if node.name != old]
     before = value_shapes(graph)
-    before.setdefault(_RESIZED, before[INPUT])
-    return followed(graph, [Node(_RESIZED, "upsample_bilinear2d.vec", resize), *rest], before)
+    before[_RESIZED] = before[old]
+    return followed(graph, [Node(_RESIZED, _RESIZE, resize), *rest], before)
 
 
 def at_size_of(student: Graph, teacher: Graph) -> Graph:

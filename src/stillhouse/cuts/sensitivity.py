@@ -17,6 +17,8 @@ from stillhouse.graph.structure import Graph
 # Removing channels or blocks does several times the harm that is foreseen; factoring does about that harm.
 REMOVAL_CAUTION = 3.0
 _MAX_ROWS = 4096
+# Moments take memory as the square of the channels, and time as the cube. Wider results are left whole.
+WIDEST = 6144
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,18 @@ def some(rows: Tensor, most: int = _MAX_ROWS) -> Tensor:
     return rows[torch.randint(len(rows), (most,))] if len(rows) > most else rows
 
 
+def products(rows: Tensor) -> Tensor:
+    """rowsᵀ·rows. It is symmetric, so of a large one only the blocks on and above the diagonal are computed."""
+    if rows.shape[1] < 256:
+        return rows.T @ rows
+    left, right = rows.tensor_split(2, 1)
+    across = left.T @ right
+    return torch.cat([torch.cat([products(left), across], 1), torch.cat([across.T, products(right)], 1)])
+
+
 def spread(rows: Tensor, gradients: Tensor) -> Moments:
-    return Moments(rows.mean(0), rows.T.cov(correction=0), gradients.to(rows.device))
+    mean = rows.mean(0)
+    return Moments(mean, products(rows - mean) / len(rows), gradients.to(rows.device))
 
 
 def _shrunk(matrix: Tensor, samples: int) -> Tensor:
@@ -108,7 +120,7 @@ def _terms(site: Site | Change, values: Mapping[str, Tensor], gradient: Tensor, 
     rows = some(site.rows(site.derived(values) if site.derived else values[site.result]), most_rows)
     all_slopes = site.rows(gradient)
     slopes = some(all_slopes, most_rows)
-    return [torch.tensor(len(rows)), rows.sum(0), rows.T @ rows, slopes.T @ slopes * (len(all_slopes) / len(slopes))]
+    return [torch.tensor(len(rows)), rows.sum(0), products(rows), products(slopes) * (len(all_slopes) / len(slopes))]
 
 
 def _random_projection(value: Tensor) -> Tensor:

@@ -54,3 +54,16 @@ def start_from_teacher(student: Graph, teacher: Graph, only: set[str] | None) ->
 
 def still_equal(names: set[str], student: Graph, teacher: Graph) -> set[str]:
     return {n for n in names & same_shape(student, teacher) if torch.equal(student.tensors[n], teacher.tensors[n])}
+
+
+def wanted(teacher: Graph, patterns: Sequence[str], must_share: bool) -> set[str]:
+    if patterns:
+        return matching(teacher, patterns)
+    return stem_and_classifier(teacher) if must_share else set()
+
+
+def check(shared: set[str], graph: Graph, must_share: bool) -> None:
+    if graph.learned <= shared:
+        raise InputError("--share takes in every weight, which leaves the student nothing to learn")
+    if must_share and not shared & graph.learned:
+        raise InputError("--method balanced must share part of the teacher's weights: name some that fit with --share")

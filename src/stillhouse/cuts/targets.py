@@ -1,23 +1,51 @@
 """Finds cuts that meet `--shrink` or `--speedup`, and confirms them on the real graph."""
 
-import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
 
-from stillhouse.cuts.carver import Carver
+from stillhouse.cuts.carver import Carver, Reshaping
 from stillhouse.cuts.cost_model import CostModel
-from stillhouse.cuts.protocol import Plan
+from stillhouse.cuts.planner import Offer
+from stillhouse.cuts.protocol import Draft, Plan
+from stillhouse.cuts.quantise import Quantise
 from stillhouse.errors import InputError
 from stillhouse.graph.cost import count_macs
 from stillhouse.graph.structure import Graph
-from stillhouse.runtime.onnx_file import graph_to_onnx
-from stillhouse.runtime.target import Target, latencies
+from stillhouse.runtime.onnx_file import graph_to_onnx, outline_to_onnx
+from stillhouse.runtime.target import Target, steady_latencies
 
 # Timings vary from one clock to the next, and the promise is "at least".
-_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.08, 1.05, 1.16
+_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.07, 1.04, 1.12
 _ATTEMPTS = 6
+# Where eight bits in every layer gain less, converting between layers would use up what some of them could gain.
+_INT8_PAYS = 1.25
 MACS = CostModel(multiple=2)
 # In MACs. Counting these as well favours fewer, wider layers, which train and run faster at the same MACs.
 _OVERHEADS = CostModel(element=10.0, call=5e4)
+
+
+class Means(NamedTuple):
+    """One way to the goal. The other cuts are planned within it."""
+
+    reshaping: Reshaping
+    int8: bool
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    offer: Offer
+    gain: float  # As measured: the speed-up, or how many times fewer MACs.
+
+
+class Aim(Protocol):
+    precisions: tuple[bool, ...]  # The values of `Means.int8` that are worth trying.
+
+    def foresee(self, means: Means) -> tuple[Offer, float]:
+        """By the cost model alone: the plan, and its cost as a multiple of what is allowed."""
+
+    def confirm(self, means: Means) -> Confirmed | None: ...
+
+    def refusal(self) -> InputError: ...
 
 
 def most_shrink(carver: Carver) -> float:
@@ -25,69 +53,114 @@ def most_shrink(carver: Carver) -> float:
     return int(9.8 * carver.whole(MACS) / max(carver.smallest(MACS).cost, 1)) / 10
 
 
-def _too_small(shrink: float, most: float) -> InputError:
-    return InputError(f"--shrink {shrink:g} is out of reach: the most for this teacher is {max(most, 1.0)}")
+class SizeAim:
+    def __init__(self, carver: Carver, shrink: float) -> None:
+        self.carver, self.shrink, self.precisions = carver, shrink, (False,)
+        self._whole = carver.whole(MACS)
+        # In a very small model, calls must not outweigh the MACs that the user asked about.
+        self._steering = replace(_OVERHEADS, call=min(_OVERHEADS.call, self._whole / 3 / len(carver.graph.nodes)))
+        self._offers: dict[Means, Offer] = {}
 
+    def check(self) -> None:
+        if self.shrink > most_shrink(self.carver):
+            raise self.refusal()
 
-def check_shrink(carver: Carver, shrink: float) -> None:
-    if shrink > (most := most_shrink(carver)):
-        raise _too_small(shrink, most)
+    def foresee(self, means: Means) -> tuple[Offer, float]:
+        if means not in self._offers:
+            self._offers[means] = self._offer(means, self._steering, 1.0)
+        return self._offers[means], self._offers[means].cost * self.shrink / self._whole
 
+    def confirm(self, means: Means) -> Confirmed | None:
+        for slack in (1.0, 0.99, 0.9):
+            offer = self.foresee(means)[0] if slack == 1 else self._offer(means, MACS, slack)
+            reached = self._whole / count_macs(self.carver.draft(offer.plan).without_refit(shapes_only=True))
+            if reached >= self.shrink:
+                return Confirmed(offer, reached)
+        return None
 
-def cuts_for_shrink(carver: Carver, shrink: float) -> Plan:
-    graph = carver.graph
-    whole = count_macs(graph)
-    # In a very small model, calls must not outweigh the MACs that the user asked about.
-    steering = replace(_OVERHEADS, call=min(_OVERHEADS.call, whole / 3 / len(graph.nodes)))
-    for costs, slack in ((steering, 1.0), (MACS, 0.99), (MACS, 0.9)):
-        cuts = carver.best(slack * whole / shrink, costs, MACS).plan
-        if (reached := whole / count_macs(carver.draft(cuts).without_refit())) >= shrink:
-            return cuts
-    raise _too_small(shrink, int(10 * reached) / 10)
+    def refusal(self) -> InputError:
+        most = most_shrink(self.carver)
+        most = max(most if self.shrink > most else int(9 * self.shrink) / 10, 1.0)
+        return InputError(f"--shrink {self.shrink:g} is out of reach: the most for this teacher is {most}")
+
+    def _offer(self, means: Means, costs: CostModel, slack: float) -> Offer:
+        return self.carver.best(means.reshaping, slack * self._whole / self.shrink, costs, Quantise.key, MACS)
 
 
 class Timer:
-    """Times graphs against the teacher."""
+    """Times drafts against the teacher, and learns how far off the cost model is."""
 
     def __init__(self, teacher: Graph, target: Target) -> None:
-        began = time.monotonic()
-        self.teacher_file = graph_to_onnx(teacher)
-        self.seconds_per_graph = time.monotonic() - began
-        self.target, self._teacher = target, target.runner(self.teacher_file)
+        self.target, self._teacher = target, target.runner(graph_to_onnx(teacher))
+        # For float and for int8: the modelled cost that gives a speed-up, as a share of what it should be.
+        self.corrections = {False: 1.0, True: 0.8}
 
-    def speedup(self, graph: Graph) -> float:
-        teacher, student = latencies([self._teacher, self.target.runner(graph_to_onnx(graph))])
-        return teacher / student
+    def speedup(self, draft: Draft) -> float:
+        graph = draft.without_refit(shapes_only=True)
+        student = self.target.runner(outline_to_onnx(graph, draft.int8_layers(graph)))
+        teacher_seconds, student_seconds = steady_latencies([self._teacher, student], 0.3)
+        return teacher_seconds / student_seconds
 
-
-def _too_fast(speedup: float, most: float) -> InputError:
-    safe = max(int(most / _MARGIN * 10) / 10, 1.0)
-    return InputError(f"--speedup {speedup:g} is out of reach: the most for this teacher on this machine is {safe}")
-
-
-def check_speedup(carver: Carver, speedup: float, costs: CostModel, timer: Timer) -> None:
-    """The smallest graph is timed only where the cost model leaves doubt."""
-    smallest = carver.smallest(costs)
-    if speedup * smallest.cost > 0.4 * carver.whole(costs):
-        most = timer.speedup(carver.draft(smallest.plan).without_refit())
-        if speedup * _ENOUGH_MARGIN > most:
-            raise _too_fast(speedup, most)
+    def int8_pays(self, carver: Carver) -> bool:
+        return self.speedup(carver.draft(all_in_int8(carver))) >= _INT8_PAYS
 
 
-def cuts_for_speedup(carver: Carver, speedup: float, costs: CostModel, timer: Timer) -> Plan:
-    target = carver.whole(costs) / (speedup * _MARGIN)
-    met: list[tuple[float, Plan]] = []
-    for attempt in range(_ATTEMPTS):
-        offer = carver.best(target if met or attempt < _ATTEMPTS - 1 else 0.0, costs)
-        measured = timer.speedup(carver.draft(offer.plan).without_refit())
-        if measured >= speedup * _ENOUGH_MARGIN:
-            met.append((measured, offer.plan))
-            if measured <= speedup * _TOO_MUCH_MARGIN or len(met) > 1:
+def all_in_int8(carver: Carver) -> Plan:
+    return {Quantise.key: {name: place.depths[0] for name, place in carver.cut(Quantise).places.items()}}
+
+
+class SpeedAim:
+    def __init__(self, carver: Carver, speedup: float, costs: CostModel, timer: Timer, int8: bool) -> None:
+        self.carver, self.speedup, self.costs, self.timer = carver, speedup, costs, timer
+        self.precisions = (True, False) if int8 else (False,)
+        self._allowed, self._fastest = carver.whole(costs) / (speedup * _MARGIN), 1.0
+        self._offers: dict[tuple[Means, float], Offer] = {}
+
+    def check(self) -> None:
+        """The smallest graph is timed only where the cost model leaves doubt."""
+        smallest = self.carver.smallest(self.costs, "" if True in self.precisions else Quantise.key)
+        if smallest.cost > 0.3 * self._allowed:
+            self._fastest = self.timer.speedup(self.carver.draft(smallest.plan))
+            if self.speedup * _ENOUGH_MARGIN > self._fastest:
+                raise self.refusal()
+
+    def foresee(self, means: Means) -> tuple[Offer, float]:
+        # In steps, so that a small correction does not call for every plan to be made again.
+        target = self._allowed * max(round(self.timer.corrections[means.int8] * 10), 1) / 10
+        if (means, target) not in self._offers:
+            self._offers[means, target] = self._offer(means, target)
+        return self._offers[means, target], self._offers[means, target].cost / target
+
+    def confirm(self, means: Means) -> Confirmed | None:
+        met: list[Confirmed] = []
+        target, tried = self._allowed * self.timer.corrections[means.int8], []
+        for attempt in range(_ATTEMPTS):
+            offer = self._offer(means, target)
+            if offer.plan in tried:
                 break
-        elif met:
-            break
-        # Each miss aims a little further past the target.
-        target = min(offer.cost, target) * measured / (speedup * _MARGIN * (1 + 0.03 * attempt))
-    if not met:
-        raise _too_fast(speedup, measured)
-    return min(met, key=lambda each: each[0])[1]
+            tried.append(offer.plan)
+            measured = self.timer.speedup(self.carver.draft(offer.plan))
+            self._fastest = max(self._fastest, measured)
+            if measured >= self.speedup * _ENOUGH_MARGIN:
+                met.append(Confirmed(offer, measured))
+                if measured <= self.speedup * _TOO_MUCH_MARGIN or len(met) > 2:
+                    break
+            # Each miss aims a little further past the target.
+            past = 1 if met else 1 + 0.02 * attempt
+            target = offer.cost * (measured / (self.speedup * _MARGIN * past)) ** (1 if met else 1.3)
+        if not met:
+            return None
+        mildest = min(met, key=lambda each: each.offer.error)
+        self.timer.corrections[means.int8] = (
+            mildest.offer.cost * mildest.gain / (self._allowed * self.speedup * _MARGIN)
+        )
+        return mildest
+
+    def refusal(self) -> InputError:
+        safe = max(int(self._fastest / _MARGIN / _ENOUGH_MARGIN * 10) / 10, 1.0)
+        return InputError(
+            f"--speedup {self.speedup:g} is out of reach: the most for this teacher on this machine is {safe}"
+        )
+
+    def _offer(self, means: Means, target: float) -> Offer:
+        return self.carver.best(means.reshaping, target, self.costs, "" if means.int8 else Quantise.key)

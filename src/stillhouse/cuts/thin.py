@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stillhouse.cuts.cost_model import Call
 from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place, smaller_widths
-from stillhouse.cuts.sensitivity import REMOVAL_CAUTION, Moments, Site
+from stillhouse.cuts.sensitivity import REMOVAL_CAUTION, WIDEST, Moments, Site
 from stillhouse.cuts.units import dense_layers, find_units, is_depthwise
 from stillhouse.graph.cost import Shapes
 from stillhouse.graph.structure import Graph, Node, PerImage
@@ -22,7 +22,8 @@ class Thin(Cut):
     key = "widths"
 
     def find_places(self) -> dict[str, Place]:
-        self.units = find_units(self.graph, self.protected)
+        units = find_units(self.graph, self.protected)
+        self.units = replace(units, groups=[group for group in units.groups if len(group.units) <= WIDEST])
         self.dense = {layer.name for layer in dense_layers(self.graph)}
         # Each group's units, most needed first once they are priced.
         self.ranking = {group.layer: group.units for group in self.units.groups}
@@ -91,7 +92,7 @@ def _resized(node: Node, graph: Graph, shapes: Shapes, masks: dict[str, tuple[in
     """The node, with any size that it spells out brought into line with the thinned channels."""
     if node.op == "slice.Tensor" and node["self"] in masks:
         dim, mask = masks[node["self"]]
-        if node.args["dim"] % len(shapes[node.name]) == dim:
+        if node.args["dim"] % len(shapes[node["self"]]) == dim:
             start, end, _ = slice(node.args["start"], node.args["end"]).indices(len(mask))
             return node.with_args(start=int(mask[:start].sum()), end=int(mask[:end].sum()))
     if node.name not in masks:

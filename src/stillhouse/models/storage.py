@@ -13,9 +13,8 @@ from stillhouse.graph import encoding
 from stillhouse.graph.network import Network, value_shapes
 from stillhouse.limits import check_input_shape
 from stillhouse.models.classifier import DESCRIPTION_KEY, Classifier, Description
-from stillhouse.runtime.onnx_file import DEFAULT_OPSET, graph_to_onnx
 
-FORMAT = 1
+FORMAT = 2
 MODEL_FILE, WEIGHTS_FILE = "model.json", "student.safetensors"
 
 
@@ -53,8 +52,7 @@ def load_classifier(folder: Path) -> Classifier:
     return Classifier(graph, description)
 
 
-def student_to_onnx(student: Classifier, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+def described(model: onnx.ModelProto, description: Description) -> onnx.ModelProto:
     """The file describes itself, so that `evaluate` and `predict` need no options for it."""
-    model = graph_to_onnx(student.graph, opset)
-    model.metadata_props.add(key=DESCRIPTION_KEY, value=TypeAdapter(Description).dump_json(student.description))
+    model.metadata_props.add(key=DESCRIPTION_KEY, value=TypeAdapter(Description).dump_json(description))
     return model

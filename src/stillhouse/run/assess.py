@@ -1,24 +1,23 @@
 """The last stage: the file that ships, how fast it is, and how far to trust it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx
 
-from stillhouse.assessment.estimate import Estimate, estimate
-from stillhouse.assessment.signals import ask_both
+from stillhouse.assessment.estimate import Estimate
+from stillhouse.assessment.verdicts import Examiner
+from stillhouse.cuts.safe_int8 import safe_int8
 from stillhouse.cuts.students import Student
-from stillhouse.errors import DivergedError
 from stillhouse.graph.cost import count_macs, count_parameters
 from stillhouse.graph.structure import Graph
-from stillhouse.models.classifier import Classifier
-from stillhouse.models.storage import student_to_onnx
+from stillhouse.images.augmentation import shift
+from stillhouse.models.storage import described
 from stillhouse.run.context import Context
-from stillhouse.run.schedule import Schedule
-from stillhouse.runtime.int8 import Ranges, record_ranges
+from stillhouse.run.prepare import StandIns
+from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.onnx_file import graph_to_onnx
-from stillhouse.runtime.target import Target
-from stillhouse.stand_ins.held_out import held_out_images
-from stillhouse.stand_ins.teacher import Teacher
+from stillhouse.runtime.target import Target, steady_latencies
+from stillhouse.stand_ins.recentring import Recentring
 
 
 @dataclass(frozen=True)
@@ -31,24 +30,35 @@ class Cost:
 
 @dataclass(frozen=True)
 class Assessment:
+    """`shipped` is the student of `file`. `int8` is its own or, for a float one, what `export --int8` will use."""
+
     estimate: Estimate
     teacher: Cost
     student: Cost
+    shipped: Student
     file: bytes
-    ranges: Ranges
+    int8: Int8
 
 
-def assess(student: Student, teacher: Teacher, schedule: Schedule, target: Target, context: Context) -> Assessment:
+def assess(
+    student: Student, stand_ins: StandIns, examiner: Examiner, target: Target, int8: bool, looks: int, context: Context
+) -> Assessment:
+    """With `int8`, a float student is quantised now. Any check images have chosen among `looks` students."""
     context.enter("estimating")
-    held_out = held_out_images(teacher, schedule.held_out_rounds, schedule.batch)
-    answers = ask_both(student.graph, teacher, held_out, schedule.batch)
-    if not answers.student.isfinite().all():
-        raise DivergedError("the student's outputs are not finite, so it was not saved: try a lower --learning-rate")
+    teacher, eight_bit = examiner.judge.teacher, student.int8
+    if eight_bit is None:
+        graph = (stand_ins.recentring if student.plan else Recentring()).applied(student.graph, student.kept)
+        batch, sampler = stand_ins.schedule.batch, stand_ins.sampler.to(context.hardware.device)
+        images = shift(sampler.sample(min(32, 4 * batch))[0], flip=True)
+        eight_bit = safe_int8(graph, images, batch, teacher.description.multi_label)
+        if int8:
+            student = replace(student, int8=eight_bit, cuts=[f"int8 in {len(eight_bit.layers)} layers", *student.cuts])
+    estimate = examiner.estimate(student, looks)
     context.enter("exporting")
-    files = graph_to_onnx(teacher.original), student_to_onnx(Classifier(student.graph, teacher.description))
-    teachers, students = map(_cost, (teacher.original, student.graph), files, target.latencies(files))
-    ranges = record_ranges(files[1], held_out.synthesized)
-    return Assessment(estimate(answers, teacher.description), teachers, students, files[1].SerializeToString(), ranges)
+    files = graph_to_onnx(teacher.original), described(student.file(), teacher.description)
+    seconds = steady_latencies([target.runner(file) for file in files], 1.0)
+    teachers, students = map(_cost, (teacher.original, student.graph), files, seconds)
+    return Assessment(estimate, teachers, students, student, files[1].SerializeToString(), eight_bit)
 
 
 def _cost(graph: Graph, file: onnx.ModelProto, seconds: float) -> Cost:

@@ -9,17 +9,22 @@ from stillhouse.errors import InputError
 from stillhouse.graph.structure import Graph, Node, PerImage, Ref
 from stillhouse.images.bank import Bank
 from stillhouse.run.folder import RunFolder
-from stillhouse.run.prepare import StandIns
+from stillhouse.run.prepare import Gathered, StandIns
+from stillhouse.run.propose import Proposal, Tried
 from stillhouse.run.schedule import Schedule
 from stillhouse.run.train import Trained
+from stillhouse.runtime.int8 import Int8
 from stillhouse.stand_ins.balancing import ClassCounts
+from stillhouse.stand_ins.held_out import HeldOut
+from stillhouse.stand_ins.recentring import Recentring
 from stillhouse.stand_ins.sampler import Sampler
 from stillhouse.training.loop import History
 
 # Raise it when a release changes what a checkpoint holds. Those of 0.1 have no number.
 CHECKPOINT_FORMAT = 2
 
-_VALUES: list[Any] = [StandIns, Schedule, Sampler, Bank, ClassCounts, Student, Trained, History]
+_VALUES: list[Any] = [Gathered, StandIns, Schedule, Sampler, Bank, ClassCounts, HeldOut, Recentring]
+_VALUES += [Proposal, Tried, Student, Int8, Trained, History]
 _GRAPHS: list[Any] = [Graph, Node, Ref, PerImage, frozenset]
 
 

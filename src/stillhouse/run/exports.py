@@ -5,15 +5,14 @@ from pathlib import Path
 
 import onnx
 from onnx.external_data_helper import _get_all_tensors, uses_external_data
-from pydantic import TypeAdapter
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.limits import MAX_EXPORT_BATCH
-from stillhouse.models.storage import file_inside, load_classifier, student_to_onnx
+from stillhouse.models.storage import described, file_inside, load_classifier
 from stillhouse.run.folder import ONNX_FILE, write_atomically
 from stillhouse.run.like_teacher import like_teacher as _like_teacher
-from stillhouse.runtime.int8 import RANGES_FILE, Ranges, quantised
-from stillhouse.runtime.onnx_file import DEFAULT_OPSET
+from stillhouse.run.stored_int8 import read_int8
+from stillhouse.runtime.onnx_file import DEFAULT_OPSET, graph_to_onnx
 from stillhouse.runtime.target import Target
 
 
@@ -43,10 +42,13 @@ def export_run(
     if opset is not None and not 13 <= opset <= onnx.defs.onnx_opset_version():
         raise InputError(f"--opset goes from 13 to {onnx.defs.onnx_opset_version()}")
     opset, stored = opset or DEFAULT_OPSET, _stored_file(run)
-    if int8:
-        model = quantised(_with_opset(stored, opset), _stored_ranges(run), student.graph.input_shape)
-    else:
-        model = student_to_onnx(student, opset)
+    # A student that ships in int8 stays so: every figure of its run is about that.
+    is_quantised = any(node.op_type.endswith("QuantizeLinear") for node in stored.graph.node)
+    eight_bit = read_int8(run, student.graph, stored) if int8 or is_quantised else None
+    try:
+        model = described(graph_to_onnx(student.graph, opset, eight_bit), student.description)
+    except (KeyError, RuntimeError) as error:
+        raise InputError(f"the run in {run} is damaged: its int8 ranges do not fit its student") from error
     if like_teacher:
         model = _like_teacher(model, student.description, opset)
     try:
@@ -74,18 +76,3 @@ def _stored_file(run: Path) -> onnx.ModelProto:
     if model.graph.sparse_initializer or any(map(uses_external_data, _get_all_tensors(model))):
         raise InputError(f"{run / ONNX_FILE} refers to other files, which a Stillhouse student never does")
     return model
-
-
-def _stored_ranges(run: Path) -> Ranges:
-    content = file_inside(run, RANGES_FILE).read_bytes()
-    try:
-        return TypeAdapter(Ranges).validate_json(content)
-    except ValueError as error:
-        raise InputError(f"{run / RANGES_FILE} is damaged: {first_line(error)}") from error
-
-
-def _with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    try:
-        return model if opset == DEFAULT_OPSET else onnx.version_converter.convert_version(model, opset)
-    except Exception as error:
-        raise InputError(f"this student cannot be written in int8 with opset {opset}: try {DEFAULT_OPSET}") from error

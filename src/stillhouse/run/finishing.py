@@ -9,19 +9,21 @@ from torch import Tensor
 
 from stillhouse.assessment.report import picture_of, render_report
 from stillhouse.models.classifier import Classifier, Description
-from stillhouse.models.storage import save_classifier
+from stillhouse.models.storage import described, save_classifier
 from stillhouse.run.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, RunFolder
 from stillhouse.run.stages import Outcome
-from stillhouse.runtime.int8 import RANGES_FILE
+from stillhouse.run.stored_int8 import INT8_FILE, int8_bytes
 
 
 def write_run(outcome: Outcome, record: dict[str, Any], description: Description, folder: RunFolder) -> None:
     save_classifier(Classifier(outcome.trained.student.graph, description), folder.path)
     folder.write(ONNX_FILE, outcome.assessment.file)
-    folder.write(RANGES_FILE, json.dumps(outcome.assessment.ranges).encode())
+    folder.write(INT8_FILE, int8_bytes(outcome.assessment.int8))
     if record["settings"]["save_start"]:
+        start = outcome.proposal.student
         (folder.path / "start").mkdir(exist_ok=True)
-        save_classifier(Classifier(outcome.start.graph, description), folder.path / "start")
+        save_classifier(Classifier(start.graph, description), folder.path / "start")
+        folder.write(f"start/{ONNX_FILE}", described(start.file(), description).SerializeToString())
     bank = outcome.trained.synthesized
     shown = (bank.images.cpu(), bank.labels.cpu()) if record["settings"]["save_images"] and len(bank) else None
     if shown:

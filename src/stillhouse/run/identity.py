@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
 from stillhouse.errors import InputError
 from stillhouse.graph import encoding
@@ -54,6 +55,10 @@ def images_fingerprint(sets: Sequence[PictureSet]) -> str | None:
             with suppress(OSError, InputError):
                 digest.update(_content(pictures, index))
     return digest.hexdigest()
+
+
+def pixels_fingerprint(images: Tensor) -> str:
+    return hashlib.sha256(images.contiguous().numpy().tobytes()).hexdigest()
 
 
 def value_fingerprint(value: Any) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from stillhouse.cuts.students import Carving, Goal, Student, named_student
+from stillhouse.assessment.check_images import read_check_images
+from stillhouse.cuts.carving import Brief, Goal
+from stillhouse.cuts.students import Student, named_student
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
 from stillhouse.graph.structure import Graph
@@ -25,6 +27,7 @@ from stillhouse.run.record import Origin, build_record
 from stillhouse.run.stages import run_stages
 from stillhouse.runtime.target import Target
 from stillhouse.settings.options import CarvingOptions, Settings, flag
+from stillhouse.stand_ins.normalisation import check_normalisation
 from stillhouse.stand_ins.own_images import OwnImages
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
@@ -38,6 +41,7 @@ def run_job(
     settings: Settings,
     started: float,
     in_memory: Images | None = None,
+    check_in_memory: Images | None = None,
 ) -> dict[str, Any]:
     """The record of the finished run."""
     keep_freed_memory()
@@ -57,6 +61,9 @@ def run_job(
             classifier = load_teacher(spec, settings)
             check_model_size(sum(tensor.nbytes for tensor in classifier.graph.tensors.values()))
             own = OwnImages([*settings.images, *([] if in_memory is None else [in_memory])], classifier.description)
+            to_check, check = settings.check_images if check_in_memory is None else check_in_memory, None
+            if to_check is not None:
+                check = read_check_images(to_check, classifier.description, own, settings.target_agreement)
             torch.manual_seed(settings.seed)
             named = None if student is None else load_student(student, classifier.description)
             pretrained = student is not None and is_pretrained(student)
@@ -67,6 +74,7 @@ def run_job(
                 "student": identity.student_fingerprint(named, brings_weights) if named else None,
                 "plan": identity.value_fingerprint([plan, batches]) if settings.plan else None,
                 "images": identity.images_fingerprint(own.sets),
+                "check_images": None if check is None else identity.pixels_fingerprint(check),
             }
         if ranks.broadcast(folder.is_finished):
             return ranks.broadcast(lambda: _finished_record(out, settings, fingerprints, classifier.graph))
@@ -74,15 +82,18 @@ def run_job(
         is_outdated = checkpoint is not None and checkpoint.get("format") != CHECKPOINT_FORMAT
         saved = _saved_state(checkpoint, settings, fingerprints, ranks) if checkpoint and not is_outdated else None
 
-        target, must_share = Target(), settings.method == "balanced"
-        source: Carving | Student
+        target, must_share = Target(settings.target_batch, settings.target_threads), settings.method == "balanced"
+        source: Brief | Student
         with ranks.failing_together():
+            check_normalisation(classifier)
             if named is not None:
                 source = named_student(named, classifier.graph, settings.share, must_share, pretrained)
             else:
                 progress.show("checking the target")
                 goal = Goal(settings.speedup, settings.shrink, plan)
-                source = Carving(classifier.graph, goal, target, settings.part(CarvingOptions), must_share)
+                source = Brief(classifier.graph, goal, target, settings.part(CarvingOptions), must_share)
+                if not saved:
+                    source.check()
             if is_outdated and ranks.leads:
                 folder.set_checkpoint_aside()
                 progress.note(_afresh_notes(folder)[-1])
@@ -94,7 +105,7 @@ def run_job(
         teacher, budget = Teacher(classifier, hardware), Budget(settings.budget, settings.steps, started)
         torch.manual_seed(settings.seed * ranks.count + ranks.rank)
         context = Context(budget, ranks, hardware, progress, save, saved)
-        outcome = run_stages(teacher, source, own, target, settings, batches, context)
+        outcome = run_stages(teacher, source, own, check, target, settings, batches, context)
         with ranks.failing_together():
             if outcome:
                 name = type(spec).__name__ if isinstance(spec, nn.Module) else shareable_spec(str(spec))

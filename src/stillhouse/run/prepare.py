@@ -6,30 +6,58 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from stillhouse.images.augmentation import shift
 from stillhouse.images.bank import Bank
 from stillhouse.models.classifier import top_class
 from stillhouse.run.context import Context
-from stillhouse.run.schedule import Schedule
+from stillhouse.run.schedule import Schedule, long_rounds
 from stillhouse.settings.options import GatheringOptions, SynthesisOptions
-from stillhouse.stand_ins.arbitrary import arbitrary_set
+from stillhouse.stand_ins.arbitrary import arbitrary_set, fused
 from stillhouse.stand_ins.balancing import ClassCounts
+from stillhouse.stand_ins.held_out import HeldOut, with_moved_copies
+from stillhouse.stand_ins.inversion import invert
 from stillhouse.stand_ins.own_images import OwnImages
-from stillhouse.stand_ins.relevance import own_share
+from stillhouse.stand_ins.recentring import Recentring, recentring_for
+from stillhouse.stand_ins.relevance import FAR, distance, own_share
 from stillhouse.stand_ins.sampler import Sampler
 from stillhouse.stand_ins.synthesizer import Synthesizer, Weights
 from stillhouse.stand_ins.teacher import Teacher
 
+# So many different made-up images, near the teacher's statistics, count for half as much as real ones.
+_MANY = 4000
+_MOSTLY_OWN = 0.6
+_FEWEST_HELD_OUT, _JUDGED = 8, 32
+
 
 @dataclass(frozen=True)
-class StandIns:
-    """`own` counts the user's images: found, used and unreadable. `generator` is what `rounds` of synthesis left."""
+class Gathered:
+    """The stand-ins so far. `own` counts the user's images: found, used and unreadable.
+
+    `inverted` has the images and classes of each long round. `generator` is what `rounds` of short ones left.
+    """
 
     schedule: Schedule
     sampler: Sampler
     counts: ClassCounts | None
     own: dict[str, int]
-    rounds: int
+    own_held_out: Tensor
     generator: Weights
+    inverted: tuple[tuple[Tensor, Tensor], ...] = ()
+    rounds: int = 0
+
+
+@dataclass(frozen=True)
+class StandIns:
+    """`distance` is that of the best of them from the teacher's batch-norm statistics, if it has any."""
+
+    schedule: Schedule
+    sampler: Sampler
+    counts: ClassCounts | None
+    own: dict[str, int]
+    generator: Weights
+    held_out: HeldOut
+    recentring: Recentring
+    distance: float | None
 
 
 def prepare(
@@ -40,51 +68,62 @@ def prepare(
     synthesis: SynthesisOptions,
     context: Context,
 ) -> StandIns:
-    so_far: StandIns | None = context.half_done()
+    so_far: Gathered | None = context.half_done()
     synthesizer = None
     if synthesis.synthesis != "none":
         synthesizer = Synthesizer(teacher, synthesis, schedule.synthesis_batch, so_far.generator if so_far else None)
     if so_far:
-        stand_ins = replace(so_far, sampler=so_far.sampler.to(context.hardware.device))
+        so_far = replace(so_far, sampler=so_far.sampler.to(context.hardware.device))
     else:
         context.enter("gathering")
-        # Where images are synthesized too, the user's get a share of their own, so that a few are not lost.
-        sampler, counts = _gather(teacher, own, schedule, gathering, synthesizer is not None, context)
-        tally = {"found": own.found, "used": own.used, "unreadable": own.unreadable}
-        stand_ins = StandIns(
-            schedule, sampler, counts, tally, 0, synthesizer.generator_weights() if synthesizer else {}
-        )
-    while synthesizer and stand_ins.rounds < schedule.warm_rounds:
-        context.enter("synthesizing")
-        stand_ins.sampler.synthesized.add(*synthesizer.round(stand_ins.sampler))
-        stand_ins = replace(stand_ins, rounds=stand_ins.rounds + 1, generator=synthesizer.generator_weights())
+        so_far = _gather(teacher, own, schedule, gathering, synthesis, context)
+        so_far = replace(so_far, generator=synthesizer.generator_weights() if synthesizer else {})
+    context.enter("synthesizing")
+    so_far = _invert(teacher, so_far, context)
+    sampler = so_far.sampler
+    warm_rounds = 0 if sampler.far else round(schedule.warm_rounds * (1 - sampler.own_share))
+    while synthesizer and so_far.rounds < context.ranks.broadcast(lambda: warm_rounds):
+        sampler.synthesized.add(*synthesizer.round(sampler))
+        so_far = replace(so_far, rounds=so_far.rounds + 1, generator=synthesizer.generator_weights())
         if context.ranks.broadcast(lambda: context.budget.past(0.5)):
             break
-        context.carry_on(lambda: stand_ins)  # noqa: B023
-    return stand_ins
+        context.carry_on(lambda: so_far)  # noqa: B023
+    return _finished(teacher, so_far, gathering.recentre, context)
 
 
 def _gather(
-    teacher: Teacher, own: OwnImages, schedule: Schedule, options: GatheringOptions, apart: bool, context: Context
-) -> tuple[Sampler, ClassCounts | None]:
-    shape, device = teacher.description.input_shape, context.hardware.device
+    teacher: Teacher,
+    own: OwnImages,
+    schedule: Schedule,
+    options: GatheringOptions,
+    synthesis: SynthesisOptions,
+    context: Context,
+) -> Gathered:
+    shape, device, batch = teacher.description.input_shape, context.hardware.device, schedule.batch
     sampler = Sampler(Bank(1, shape, device), Bank(schedule.bank_capacity, shape, device), Bank(1, shape, device), 0.0)
-    if not options.arbitrary:
-        return sampler, None
     pictures = _read(own, min(schedule.candidates, schedule.bank_capacity), context)
+    tally = {"found": own.found, "used": own.used, "unreadable": own.unreadable}
+    if not options.arbitrary:
+        return Gathered(schedule, sampler, None, tally, pictures[:0], {})
+    # Where images are synthesized too, the user's get a share of their own, so that a few are not lost.
+    apart = synthesis.synthesis != "none"
+    may_be_far = options.recentre and synthesis.synthesis == "pixels" and bool(teacher.statistics)
+    far = context.ranks.broadcast(lambda: may_be_far and distance(teacher, fused(2 * batch, shape), batch) > FAR)
     images, labels, counts = arbitrary_set(
         teacher,
-        schedule.candidates,
+        min(schedule.candidates, 4 * batch) if far else schedule.candidates,
         schedule.per_class if options.balance else None,
         pictures[:0] if apart else pictures,
-        schedule.batch,
+        batch,
         lambda: context.budget.past(0.25),
     )
-    sampler = replace(sampler, arbitrary=Bank.of(images, labels, device))
+    sampler, aside = replace(sampler, arbitrary=Bank.of(images, labels, device), far=far), 0
     if apart and len(pictures):
-        bank = Bank.of(pictures, top_class(teacher.logits(pictures, schedule.batch)), device)
-        sampler = replace(sampler, own=bank, own_share=own_share(teacher, pictures, images, schedule.batch))
-    return sampler, counts
+        share = context.ranks.broadcast(lambda: own_share(teacher, pictures, images, batch))
+        aside = min(len(pictures) // 7, 4 * batch) if share >= _MOSTLY_OWN and len(pictures) >= 14 else 0
+        bank = Bank.of(pictures[aside:], top_class(teacher.logits(pictures[aside:], batch)), device)
+        sampler = replace(sampler, own=bank, own_share=share)
+    return Gathered(schedule, sampler, counts, tally, pictures[:aside], {})
 
 
 def _read(own: OwnImages, most: int, context: Context) -> Tensor:
@@ -97,3 +136,47 @@ def _read(own: OwnImages, most: int, context: Context) -> Tensor:
     if own.unreadable:
         context.progress.note(f"Skipped {own.unreadable} unreadable image(s) in --images.")
     return torch.stack(pictures) if pictures else torch.empty(0, *own.description.input_shape).byte()
+
+
+def _invert(teacher: Teacher, so_far: Gathered, context: Context) -> Gathered:
+    """Every run has a long round or so, to be judged by. Where arbitrary images will not do, they take half the work."""
+    schedule, sampler, classes = so_far.schedule, so_far.sampler, teacher.description.class_count
+    rounds, steps = long_rounds(schedule, (1 - sampler.own_share) * sampler.far)
+    while len(so_far.inverted) < rounds:
+        made = torch.cat([torch.zeros(0).long(), *(labels for _, labels in so_far.inverted)])
+        order = (made.bincount(minlength=classes) + torch.rand(classes)).argsort()
+        labels = order.repeat(-(-schedule.long_batch // classes))[: schedule.long_batch]
+        images = invert(teacher, labels.to(context.hardware.device), steps).cpu()
+        so_far = replace(so_far, inverted=(*so_far.inverted, (images, labels)))
+        if context.ranks.broadcast(lambda: context.budget.past(0.5)):
+            break
+        context.carry_on(lambda: so_far)  # noqa: B023
+    return so_far
+
+
+def _finished(teacher: Teacher, so_far: Gathered, recentre: bool, context: Context) -> StandIns:
+    schedule, sampler, device = so_far.schedule, so_far.sampler, context.hardware.device
+    images, labels = (torch.cat(parts) for parts in zip(*so_far.inverted, strict=True))
+    judged, real = images, so_far.own_held_out
+    if sampler.far:
+        aside = 0 if len(real) else min(max(len(images) // 5, _FEWEST_HELD_OUT), len(images) // 2)
+        sampler.synthesized.add(images[aside:].to(device), labels[aside:].to(device))
+        judged = images[:aside]
+    judged = with_moved_copies(real if len(real) else judged, _JUDGED)
+    made_up = len(sampler.arbitrary) + len(sampler.synthesized) if teacher.statistics and not sampler.far else 0
+    if not len(real) and not sampler.far:
+        judged = torch.cat([judged, fused(min(len(judged), 4 * schedule.batch), teacher.description.input_shape)])
+    trusted = sampler.own_share * bool(len(real))
+    realism = trusted + (1 - trusted) * made_up / (made_up + _MANY)
+    held_out = HeldOut(
+        judged[torch.randperm(len(judged))], with_moved_copies(images[: 16 * schedule.batch], 0), realism
+    )
+
+    recentring, gap = Recentring(), None
+    if teacher.statistics:
+        gap = distance(teacher, real if len(real) else images[: 2 * schedule.long_batch], schedule.long_batch)
+    if recentre and teacher.statistics and sampler.own_share < _MOSTLY_OWN:
+        pool = shift(sampler.sample(min(schedule.carving_images, 4 * schedule.batch))[0], flip=True)
+        recentring = recentring_for(teacher.graph, teacher.statistics, pool)
+    held_out, recentring = context.ranks.broadcast(lambda: (held_out, recentring))
+    return StandIns(schedule, sampler, so_far.counts, so_far.own, so_far.generator, held_out, recentring, gap)

@@ -1,15 +1,108 @@
-"""The second stage: the student to start from."""
+"""The second stage: several candidates, and the one to start from."""
 
-from stillhouse.cuts.students import Carving, Student
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from stillhouse.assessment.verdicts import Examiner
+from stillhouse.cuts.carving import Brief, Candidate, Carving
+from stillhouse.cuts.students import Student
+from stillhouse.errors import InputError
+from stillhouse.images.augmentation import shift
 from stillhouse.run.context import Context
 from stillhouse.run.prepare import StandIns
 
+_FIRST_RUNG, _RUNG = 1.25, 1.25
 
-def propose(source: Carving | Student, stand_ins: StandIns, context: Context) -> Student:
+
+@dataclass(frozen=True)
+class Tried:
+    """A candidate before any training. The percentages are of agreement."""
+
+    speedup: float | None
+    agreement: float
+    low: float
+    high: float
+    cuts: list[str]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    student: Student
+    tried: list[Tried]
+    chosen: int | None = None
+    alternatives: tuple[Tried, ...] = ()
+
+
+def propose(
+    source: Brief | Student, stand_ins: StandIns, examiner: Examiner, agreement: float | None, context: Context
+) -> Proposal:
+    """With `agreement`, the fastest student whose low end reaches it."""
     if isinstance(source, Student):
-        return source
+        return Proposal(source, [])
     context.enter("carving")
-    sampler, schedule = stand_ins.sampler.to(context.hardware.device), stand_ins.schedule
-    return context.ranks.broadcast(
-        lambda: source.carve(sampler.sample(schedule.carving_images)[0], context.hardware, schedule.batch)
-    )
+
+    def hurry() -> bool:
+        context.enter("carving")
+        return context.budget.past(0.8)
+
+    def choose() -> Proposal:
+        carving = carving_on(source, stand_ins, examiner)
+        if agreement:
+            simple = alternatives(carving, examiner)
+            return replace(_fastest(carving, examiner, agreement, hurry), alternatives=tuple(simple))
+        candidates = carving.candidates(source.goal.speedup, stand_ins.schedule.tries, hurry)
+        chosen = min(range(len(candidates)), key=lambda index: examiner.rank(candidates[index]))
+        simple = alternatives(carving, examiner) if source.goal.speedup and not hurry() else []
+        return Proposal(
+            candidates[chosen].student, [tried(each, examiner) for each in candidates], chosen, tuple(simple)
+        )
+
+    return context.ranks.broadcast(choose)
+
+
+def carving_on(brief: Brief, stand_ins: StandIns, examiner: Examiner) -> Carving:
+    schedule, judge = stand_ins.schedule, examiner.judge
+    images = stand_ins.sampler.to(judge.teacher.hardware.device).sample(schedule.carving_images)[0]
+    return Carving(brief, stand_ins.recentring, shift(images, flip=True), schedule.priced_images, judge)
+
+
+def tried(candidate: Candidate, examiner: Examiner) -> Tried:
+    figure = examiner.figure(candidate.student, candidate.errors)
+    return Tried(candidate.speedup and round(candidate.speedup, 2), *figure, candidate.student.cuts)
+
+
+def alternatives(carving: Carving, examiner: Examiner) -> list[Tried]:
+    """What a user could do alone: int8, or a smaller image."""
+    rows = [tried(candidate, examiner) for candidate in carving.simple_candidates()]
+    return [replace(row, cuts=[f"{cut} alone" for cut in row.cuts]) for row in rows]
+
+
+def ladder(carving: Carving, first: float, step: float, hurry: Callable[[], bool]) -> Iterator[Candidate]:
+    """Ever faster candidates, until the cuts or the time run out."""
+    speedup = first
+    while True:
+        try:
+            (candidate,) = carving.candidates(speedup, 1, hurry)
+        except InputError:
+            if speedup == first:
+                raise
+            return
+        yield candidate
+        if hurry():
+            return
+        speedup = max(speedup, (candidate.speedup or 0) / 1.08) * step
+
+
+def _fastest(carving: Carving, examiner: Examiner, agreement: float, hurry: Callable[[], bool]) -> Proposal:
+    """Tests run in an order that the check images had no part in, and stop at the first failure: so none needs a
+    wider range for the others.
+    """
+    rows, best, chosen = list[Tried](), None, 0
+    for candidate in ladder(carving, _FIRST_RUNG, _RUNG, hurry):
+        rows.append(tried(candidate, examiner))
+        if best is None or rows[-1].low >= agreement:
+            best, chosen = candidate.student, len(rows) - 1
+        if rows[-1].low < agreement:
+            break
+    assert best is not None
+    return Proposal(best, rows, chosen)

@@ -1,6 +1,6 @@
 """How large each part of a run is, given how much work fits in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import log2, prod
 
 import torch
@@ -19,6 +19,11 @@ _WARM, _CANDIDATES = 0.25, 0.12
 # With many classes most stay empty, and one image of each of the rest would throw nearly all the candidates away.
 _FEWEST_PER_CLASS = 4
 FEWEST_STEPS = 20
+_MOST_BALANCED_BYTES = 1 << 30
+# Long rounds of synthesis: their least and greatest share of the work, and the cost of a step for one image.
+_LONG_SHARES, _LONG_COST = (0.06, 0.5), 4.0
+_USUAL_LONG_STEPS, _MOST_LONG_ROUNDS = 70, 10
+_PREVIEW_WORK = 5000
 
 
 @dataclass(frozen=True)
@@ -30,8 +35,11 @@ class Schedule:
     warm_rounds: int
     student_steps: int
     carving_images: int
-    held_out_rounds: int
+    priced_images: int
+    tries: int
+    long_batch: int
     bank_capacity: int
+    work: float
 
 
 def _between(low: float, value: float, high: float) -> int:
@@ -44,6 +52,19 @@ def fitting_batch(teacher: Teacher) -> int:
     on_gpu = device.type == "cuda"
     values = torch.cuda.get_device_properties(device).total_memory / 32 if on_gpu else 2e8
     return 2 ** _between(1, log2(values / teacher.values_per_image), 8 if on_gpu else 5)
+
+
+def long_rounds(schedule: Schedule, need: float) -> tuple[int, int]:
+    """How many, and the steps of each. `need` goes from 0, where they only serve to judge, to 1."""
+    least, most = _LONG_SHARES
+    steps = schedule.work * (least + need * (most - least)) / (schedule.long_batch * _LONG_COST)
+    rounds = _between(1, steps / _USUAL_LONG_STEPS + 0.5, _MOST_LONG_ROUNDS if need > 0.5 else 4)
+    return rounds, _between(8, steps / rounds, 1.5 * _USUAL_LONG_STEPS)
+
+
+def preview_schedule(settings: Settings, teacher: Teacher) -> Schedule:
+    batch = min(fitting_batch(teacher), 16)
+    return replace(plan_schedule(settings, teacher, batch, batch, _PREVIEW_WORK), warm_rounds=1)
 
 
 def schedule_for(settings: Settings, teacher: Teacher, budget: Budget, batches: tuple[int, int] | None) -> Schedule:
@@ -78,8 +99,10 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
     steps = work * (1 - share) / (batch * TRAINING_COST)
     candidates = _between(4 * batch, work * (_CANDIDATES / 3 if share else _CANDIDATES), 2 * capacity)
     per_class = settings.per_class or _between(_FEWEST_PER_CLASS, candidates / 2 / classes + 1, capacity / classes)
-    # Two rounds are worth their time where they give enough images of each class to see one lost.
-    fewest_held_out = 2 if 6 * classes <= 2 * batch else 1
+    if per_class * classes * prod(teacher.description.input_shape) > _MOST_BALANCED_BYTES:
+        most = _MOST_BALANCED_BYTES // (classes * prod(teacher.description.input_shape))
+        if settings.per_class:
+            raise InputError(f"--per-class {per_class} would take over 1 GB: the most for this teacher is {most}")
     return Schedule(
         batch=batch,
         synthesis_batch=synthesis_batch,
@@ -87,7 +110,10 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
         per_class=per_class,
         warm_rounds=warm_rounds,
         student_steps=settings.student_steps or max(round(steps / max(rounds * (1 - _WARM), 1)), 1),
-        carving_images=_between(2 * batch, work / 200, 8 * batch),
-        held_out_rounds=_between(fewest_held_out, work * 0.03 / (batch * 10 * SYNTHESIS_COST), min(8, 256 / batch)),
+        carving_images=_between(batch, work / 600, 8 * batch),
+        priced_images=_between(batch, work / 1200, 4 * batch),
+        tries=_between(1, work / 8000 + 1, 4),
+        long_batch=min(batch, 16),
+        work=round(work),
         bank_capacity=max(capacity, 2 * (settings.warm_images or 0)),
     )

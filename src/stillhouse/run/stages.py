@@ -2,15 +2,20 @@
 
 from dataclasses import dataclass
 
-from stillhouse.cuts.students import Carving, Student
+from torch import Tensor
+
+from stillhouse.assessment.verdicts import Examiner
+from stillhouse.cuts.carving import Brief
+from stillhouse.cuts.students import Student
 from stillhouse.run.assess import Assessment, assess
 from stillhouse.run.context import Context
-from stillhouse.run.prepare import StandIns, prepare
-from stillhouse.run.propose import propose
+from stillhouse.run.prepare import Gathered, StandIns, prepare
+from stillhouse.run.propose import Proposal, propose
 from stillhouse.run.schedule import schedule_for
 from stillhouse.run.train import Trained, train
 from stillhouse.runtime.target import Target
 from stillhouse.settings.options import GatheringOptions, LossOptions, Settings, SynthesisOptions, TrainingOptions
+from stillhouse.stand_ins.held_out import Judge
 from stillhouse.stand_ins.own_images import OwnImages
 from stillhouse.stand_ins.teacher import Teacher
 
@@ -18,7 +23,7 @@ from stillhouse.stand_ins.teacher import Teacher
 @dataclass(frozen=True)
 class Outcome:
     stand_ins: StandIns
-    start: Student
+    proposal: Proposal
     trained: Trained
     until_last_step: float
     assessment: Assessment
@@ -26,8 +31,9 @@ class Outcome:
 
 def run_stages(
     teacher: Teacher,
-    source: Carving | Student,
+    source: Brief | Student,
     own: OwnImages,
+    check: Tensor | None,
     target: Target,
     settings: Settings,
     batches: tuple[int, int] | None,
@@ -35,19 +41,25 @@ def run_stages(
 ) -> Outcome | None:
     """Only the first rank assesses, and gets the outcome. `batches` are those of an earlier run."""
     gathering, synthesis = settings.part(GatheringOptions), settings.part(SynthesisOptions)
-    loss, training = settings.part(LossOptions), settings.part(TrainingOptions)
-    schedule = context.half_done().schedule if isinstance(context.half_done(), StandIns) else None
+    loss, training, least = settings.part(LossOptions), settings.part(TrainingOptions), settings.target_agreement
+    if isinstance(source, Student):
+        # It has none of the teacher's channels to be moved back by, and needs many images more than a few good ones.
+        gathering = gathering.model_copy(update={"recentre": False})
+    schedule = context.half_done().schedule if isinstance(context.half_done(), Gathered) else None
 
     def planned() -> StandIns:
         sizes = schedule or context.ranks.broadcast(lambda: schedule_for(settings, teacher, context.budget, batches))
         return prepare(teacher, own, sizes, gathering, synthesis, context)
 
     stand_ins = context.stage("prepare", planned)
-    start = context.stage("propose", lambda: propose(source, stand_ins, context))
-    trained = context.stage("train", lambda: train(start, teacher, stand_ins, synthesis, loss, training, context))
+    examiner = Examiner(Judge(teacher, stand_ins.held_out, stand_ins.schedule.batch), stand_ins.distance, check, least)
+    proposal = context.stage("propose", lambda: propose(source, stand_ins, examiner, least, context))
+    start = proposal.student
+    trained = context.stage("train", lambda: train(start, stand_ins, examiner, synthesis, loss, training, context))
     with context.ranks.failing_together():
         if not context.ranks.leads:
             return None
-        last_step = context.budget.elapsed
-        assessment = assess(trained.student, teacher, stand_ins.schedule, target, context)
-    return Outcome(stand_ins, start, trained, last_step, assessment)
+        last_step = context.budget.elapsed - context.seconds.get("choosing", 0.0)
+        looks = 1 if least else max(len(proposal.tried), 1) + 1
+        assessment = assess(trained.student, stand_ins, examiner, target, bool(settings.int8), looks, context)
+    return Outcome(stand_ins, proposal, trained, last_step, assessment)

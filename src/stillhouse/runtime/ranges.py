@@ -11,14 +11,14 @@ from stillhouse.graph.structure import Graph
 # For each feature map, three rows: the lowest value, the highest and the mean of each channel.
 Ranges = dict[str, Tensor]
 
-_IMAGES_AT_ONCE = 8
+_IMAGES_AT_ONCE, _MOST_IMAGES = 8, 32
 
 
 @torch.no_grad()
 def record_ranges(graph: Graph, images: Tensor) -> Ranges:
     """`images` are bytes. Extremes within a few images are averaged, so that one outlier does not coarsen a scale."""
     seen = defaultdict(list)
-    for chunk in images.split(_IMAGES_AT_ONCE):
+    for chunk in images[:_MOST_IMAGES].split(_IMAGES_AT_ONCE):
         for name, value in results(graph, (chunk / 255).contiguous(memory_format=torch.channels_last)):
             if value.ndim == 4 and value.is_floating_point():
                 rows = value.permute(0, 2, 3, 1).flatten(0, 2)

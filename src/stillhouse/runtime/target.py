@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import onnx
@@ -11,6 +12,7 @@ import onnx
 from stillhouse.runtime.sessions import open_session
 
 _DTYPES = {"tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
+_STEADY, _MOST_SPELLS = 1.04, 5
 
 Runner = Callable[[], object]
 
@@ -37,7 +39,7 @@ def latencies(runners: Sequence[Runner], seconds: float = 1.0) -> list[float]:
     """The median seconds of each. They take turns, so that a busy spell slows all of them alike."""
     samples: list[list[float]] = [[] for _ in runners]
     end = time.perf_counter() + seconds
-    while time.perf_counter() < end or len(samples[0]) < 6:
+    while time.perf_counter() < end or len(samples[0]) < 4:
         for run, times in zip(runners, samples, strict=True):
             run()  # Its weights come back into the cache.
             for _ in range(2):
@@ -45,3 +47,19 @@ def latencies(runners: Sequence[Runner], seconds: float = 1.0) -> list[float]:
                 run()
                 times.append(time.perf_counter() - start)
     return [statistics.median(times) for times in samples]
+
+
+def steady_latencies(runners: Sequence[Runner], seconds: float) -> list[float]:
+    """Measures until two spells agree on how the last compares with the first, and gives the less flattering."""
+    spells = [latencies(runners, seconds / 2)]
+    while True:
+        spells = sorted([*spells, latencies(runners, seconds / 2 * len(spells))], key=_ratio)
+        for slower, faster in pairwise(spells):
+            if _ratio(faster) <= _STEADY * _ratio(slower):
+                return slower
+        if len(spells) == _MOST_SPELLS:
+            return spells[1]
+
+
+def _ratio(spell: list[float]) -> float:
+    return spell[0] / spell[-1]

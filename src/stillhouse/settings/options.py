@@ -91,39 +91,61 @@ class TeacherOptions(_Options):
     """Open a pickled module, TorchScript or .pt2, any of which can run code."""
 
 
-class Job(_Options):
-    speedup: Annotated[float, Field(gt=1)] | None = None
-    """The student is at least this many times faster, measured in ONNX Runtime. The default target is 2."""
-    shrink: Annotated[float, Field(gt=1)] | None = None
-    """Or: it has at least this many times fewer multiply-accumulates."""
-    student: str | None = None
-    """Or: it has this architecture, in any form that TEACHER takes."""
-    plan: Path | None = None
-    """Or: it has the cuts and batch sizes of this earlier run."""
-    method: Literal["auto", "feedback", "balanced"] = "auto"
-    """Which images and losses train the student."""
+class Circumstances(_Options):
     images: Annotated[tuple[Path, ...], BeforeValidator(_several)] = ()
     """Unlabelled images of any kind: a folder or an .npz. May be repeated."""
-    budget: Annotated[PositiveFloat | None, BeforeValidator(_seconds), _one_word("TIME")] = None
-    """Wall-clock time from loading to the last training step, such as 90s, 5m or 2h. The default is 10m."""
-    steps: PositiveInt | None = None
-    """Or: this many training steps, which repeats bit for bit on a CPU."""
-    min_agreement: Annotated[float, Field(ge=0, le=100)] | None = None
-    """Exit with status 3 if the low end of the estimated agreement is under this percentage."""
+    check_images: Path | None = None
+    """Unlabelled real images that are never trained on. They choose among candidates, and give the verdict."""
+    target_batch: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Speed is measured with so many images a call."""
+    target_threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Speed is measured with so many threads."""
     seed: Annotated[int, Field(ge=0, lt=2**48)] = 0
     """Seeds every random choice."""
     device: str = "auto"
     """cpu, cuda or cuda:N. By default, a GPU where there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the arithmetic while training. The student is always saved in float32."""
+    quiet: bool = False
+    """Show no progress."""
+
+
+class CutOptions(_Options):
+    int8: Annotated[bool | None, Parameter(name="--int8", negative="--no-int8")] = None
+    """Let layers of student.onnx run in eight bits. By default they may for a speed, and not for --shrink or --student."""
+    rescale: bool = True
+    """Let a carved student shrink the image inside itself, where that costs less accuracy than other cuts."""
+
+
+class PreviewOptions(CutOptions, Circumstances, TeacherOptions):
+    """Everything that `preview` takes."""
+
+
+class Job(Circumstances):
+    speedup: Annotated[float, Field(gt=1)] | None = None
+    """The student is at least this many times faster, than the float teacher in ONNX Runtime. The default target is 2."""
+    shrink: Annotated[float, Field(gt=1)] | None = None
+    """Or: it has at least this many times fewer multiply-accumulates."""
+    student: str | None = None
+    """Or: it has this architecture, in any form that TEACHER takes."""
+    target_agreement: Annotated[float, Field(gt=0, lt=100)] | None = None
+    """Or: it is the fastest whose agreement has a low end of at least this percentage. Exit status 3 if none has."""
+    plan: Path | None = None
+    """Or: it has the cuts and batch sizes of this earlier run."""
+    method: Literal["auto", "feedback", "balanced"] = "auto"
+    """Which images and losses train the student."""
+    budget: Annotated[PositiveFloat | None, BeforeValidator(_seconds), _one_word("TIME")] = None
+    """Wall-clock time from loading to the last training step, such as 90s, 5m or 2h. The default is 10m."""
+    steps: PositiveInt | None = None
+    """Or: this many training steps, which repeats bit for bit on a CPU."""
+    min_agreement: Annotated[float, Field(ge=0, le=100)] | None = None
+    """Exit with status 3 if the low end of the estimated agreement is under this percentage."""
     save_images: bool = False
     """Keep the synthesized images. They can resemble the teacher's training data."""
     save_start: bool = False
     """Keep the student as it was before training too, in the run's folder start."""
     resume: bool = False
     """Go on with the unfinished run in --out."""
-    quiet: bool = False
-    """Show no progress."""
 
 
 # The recipe, part by part. The defaults are those of `auto`; `presets.py` says how the other methods differ.
@@ -134,6 +156,8 @@ class GatheringOptions(_Options):
     """Start from arbitrary images."""
     balance: bool = True
     """Spread them evenly over the teacher's classes."""
+    recentre: bool = True
+    """Where they are far from the teacher's statistics, synthesize from scratch and move the teacher to the result."""
     per_class: PositiveInt | None = None
     """K, the images of each class in the balanced set. By default, what fits the budget."""
 
@@ -171,11 +195,9 @@ class SynthesisOptions(_Options):
     """Stop once the loss on new images has not fallen for this many rounds."""
 
 
-class CarvingOptions(_Options):
+class CarvingOptions(CutOptions):
     share: Annotated[tuple[str, ...], BeforeValidator(_several)] = ()
     """Teacher tensors that the student keeps fixed, such as 'layer1.*'. May be repeated; 'none' shares nothing."""
-    rescale: bool = True
-    """Let a carved student shrink the image inside itself, where that costs less accuracy than other cuts."""
     refit: bool = True
     """Refit a carved student by least squares before training."""
 
@@ -193,7 +215,7 @@ class LossOptions(_Options):
     """γ, the focal loss's exponent."""
     features: Literal["stages", "last"] = "stages"
     """Match features at every stage by relative error, or only the last map, by MSE through a learned mapping."""
-    beta: Weight = 100.0
+    beta: Weight = 30.0
     """β, the weight of the feature error."""
 
 
@@ -250,7 +272,7 @@ def read_config(path: Path) -> dict[str, Any]:
         values = {name.replace("-", "_"): value for name, value in tomllib.loads(read_text(path)).items()}
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
-    for name in ("weights", "labels", "plan", "images"):
+    for name in ("weights", "labels", "plan", "images", "check_images"):
         if isinstance(values.get(name), str):
             values[name] = path.parent / values[name]
     if isinstance(values.get("images"), list):

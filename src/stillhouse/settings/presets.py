@@ -10,6 +10,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "auto": {},
     "feedback": {
         "arbitrary": False,
+        "recentre": False,
         "synthesis": "generator",
         "synthesis_steps": 10,
         "synthesis_learning_rate": 5e-3,
@@ -25,6 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "mixing": 0.0,
     },
     "balanced": {
+        "recentre": False,
         "synthesis": "none",
         "student_feedback": "none",
         "distil_loss": "mse",
@@ -34,7 +36,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "mixing": 0.0,
     },
 }
-_TARGETS = ("speedup", "shrink", "student")
+_TARGETS = ("speedup", "shrink", "student", "target_agreement")
 _LENGTHS = ("budget", "steps")
 
 
@@ -61,6 +63,8 @@ def resolve_settings(given: dict[str, Any], config: Path | None = None) -> Setti
     settings = validated(Settings, PRESETS[validated(Settings, values).method] | values)
     if not settings.arbitrary and settings.synthesis != "generator":
         raise InputError("without arbitrary images, only --synthesis generator has anything to start from")
+    if settings.plan and settings.target_agreement:
+        raise InputError("--plan and --target-agreement exclude each other: give one")
     if settings.images and not settings.arbitrary:
         raise InputError("--images would go unused: this method trains on synthesized images only")
     return settings

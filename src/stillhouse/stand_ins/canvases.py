@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from stillhouse.stand_ins.generator import Generator
 
 _FINE = 0.5
-_SCALES = (1, 2, 4, 8)
 
 
 class GeneratedCanvas(nn.Module):
@@ -27,12 +26,12 @@ class GeneratedCanvas(nn.Module):
 class PixelCanvas(nn.Module):
     """Images plus changes at several scales. Single pixels alone would move into noise that only fools the teacher."""
 
-    def __init__(self, images: Tensor) -> None:
+    def __init__(self, images: Tensor, levels: int = 4) -> None:
         super().__init__()
         self.images = images
         count, channels, height, width = images.shape
-        sizes = [(-(-height // scale), -(-width // scale)) for scale in _SCALES]
-        self.changes = nn.ParameterList(images.new_zeros(count, channels, *size) for size in sizes)
+        sizes = [(-(-height // 2**level), -(-width // 2**level)) for level in range(levels)]
+        self.changes = nn.ParameterList(images.new_zeros(count, *size, channels).movedim(3, 1) for size in sizes)
 
     def forward(self) -> Tensor:
         change = self.changes[-1]

@@ -27,9 +27,11 @@ class Recentring:
 
     def applied(self, graph: Graph, kept: Kept | None = None) -> Graph:
         """`kept` says which of the teacher's channels a thinned result has."""
+        if not self.affines:
+            return graph
         tensors = {}
         for node in graph.nodes:
-            if node.name in self.affines:
+            if node.name in self.affines and node.ref("bias"):
                 channels = kept[node.name][1] if kept and node.name in kept else slice(None)
                 scale, shift = (each[channels] for each in self.affines[node.name])
                 weight = graph.tensors[node["weight"]]

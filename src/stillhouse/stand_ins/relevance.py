@@ -1,4 +1,4 @@
-"""How much the user's own images are worth beside the built-in ones, judged by the teacher alone."""
+"""How much each kind of image is worth beside the others, judged by the teacher alone."""
 
 import math
 
@@ -9,27 +9,36 @@ from stillhouse.models.classifier import class_logits
 from stillhouse.stand_ins.statistics import relative_distance
 from stillhouse.stand_ins.teacher import Teacher
 
-_MOST = 0.7
+# From the batch-norm statistics, real images are 0.1 to 0.3. Past this, images wake other channels than real ones do.
+FAR = 0.8
+
+
+def distance(teacher: Teacher, images: Tensor, batch: int) -> float:
+    """From the teacher's batch-norm statistics, which it must have."""
+    taps = {each.result for each in teacher.statistics}
+    distances = [relative_distance(teacher.answer(chunk, taps)[1], teacher.statistics) for chunk in images.split(batch)]
+    return float(torch.stack(distances).mean().nan_to_num(math.inf))
 
 
 def _unfamiliarity(teacher: Teacher, images: Tensor, batch: int) -> float:
-    """How far the images are from the teacher's batch-norm statistics or, without those, how little they tell it."""
-    if not teacher.statistics:
-        probabilities = class_logits(teacher.logits(images, batch)).softmax(1)
-        information = torch.special.entr(probabilities.mean(0)).sum() - torch.special.entr(probabilities).sum(1).mean()
-        return 1 / math.sqrt(max(float(information), 1e-6))
-    taps = {each.result for each in teacher.statistics}
-    distances = [relative_distance(teacher.answer(chunk, taps)[1], teacher.statistics) for chunk in images.split(batch)]
-    return float(torch.stack(distances).mean())
+    """The distance from the statistics or, without those, how little the images tell the teacher."""
+    if teacher.statistics:
+        return distance(teacher, images, batch)
+    probabilities = class_logits(teacher.logits(images, batch)).softmax(1)
+    information = torch.special.entr(probabilities.mean(0)).sum() - torch.special.entr(probabilities).sum(1).mean()
+    return 1 / math.sqrt(max(float(information), 1e-6))
 
 
 def own_share(teacher: Teacher, own: Tensor, arbitrary: Tensor, batch: int) -> float:
-    """The share of each batch for `own`: much for images like the teacher's data, however few, and none for junk."""
+    """The share of each batch for `own`: most for images like the teacher's data, however few, and none for junk."""
     count = min(len(own), len(arbitrary), 4 * batch)
     count -= count % min(batch, count)
     own_gap, arbitrary_gap = (
         _unfamiliarity(teacher, x[torch.randperm(len(x))[:count]], batch) for x in (own, arbitrary)
     )
-    advantage = (arbitrary_gap / max(own_gap, 1e-9)) ** 6
+    if teacher.statistics:
+        # Images that beat arbitrary ones may still be worse than those that synthesis makes.
+        arbitrary_gap = min(arbitrary_gap, FAR)
+    advantage = min(arbitrary_gap / max(own_gap, 1e-9), 1e3) ** 6
     # A handful would be learned by heart.
-    return _MOST * advantage / (advantage + 2) * len(own) / (len(own) + 15)
+    return advantage / (advantage + 2) * len(own) / (len(own) + 3)

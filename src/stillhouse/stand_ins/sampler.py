@@ -1,6 +1,6 @@
 """All the images that a student trains on, and each kind's share of a batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,10 +13,17 @@ _SYNTHESIZED_WORTH = 8.0
 
 @dataclass(frozen=True)
 class Sampler:
+    """Where the arbitrary images are `far` from the teacher's data, synthesized ones take their place."""
+
     arbitrary: Bank
     synthesized: Bank
     own: Bank
     own_share: float
+    far: bool = False
+
+    @property
+    def _plain(self) -> Bank:
+        return self.synthesized if self.far or not len(self.arbitrary) else self.arbitrary
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Bytes and labels, in random order."""
@@ -27,10 +34,12 @@ class Sampler:
         own, own_or_synthesized = (
             min(int(count * s + offset), count) for s in (self.own_share, self.own_share + synthesized_share)
         )
-        synthesized = own_or_synthesized - own
-        counts = {self.own: own, self.synthesized: synthesized, self.arbitrary: count - own - synthesized}
-        drawn = [(bank if len(bank) else self.synthesized).sample(n) for bank, n in counts.items() if n]
-        images, labels = (torch.cat(parts) for parts in zip(*drawn, strict=True))
+        counts = (
+            (self.own, own),
+            (self.synthesized, own_or_synthesized - own),
+            (self._plain, count - own_or_synthesized),
+        )
+        images, labels = (torch.cat(parts) for parts in zip(*(bank.sample(n) for bank, n in counts if n), strict=True))
         order = torch.randperm(count, device=images.device)
         return images[order], labels[order]
 
@@ -43,10 +52,11 @@ class Sampler:
             return bank.images[scores.argmax(1)]
 
         if not self.own_share:
-            return of_class(self.arbitrary)
+            return of_class(self._plain)
         is_own = torch.rand(count, 1, 1, 1, device=device) < self.own_share
-        return torch.where(is_own, of_class(self.own), of_class(self.arbitrary))
+        return torch.where(is_own, of_class(self.own), of_class(self._plain))
 
     def to(self, device: torch.device) -> "Sampler":
         """A copy, to which images can be added."""
-        return Sampler(self.arbitrary.to(device), self.synthesized.to(device), self.own.to(device), self.own_share)
+        banks = self.arbitrary.to(device), self.synthesized.to(device), self.own.to(device)
+        return replace(self, arbitrary=banks[0], synthesized=banks[1], own=banks[2])

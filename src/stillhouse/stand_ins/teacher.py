@@ -1,5 +1,6 @@
 """The teacher as a run uses it: frozen, with its batch norms folded away, on the device."""
 
+import copy
 import time
 from collections.abc import Collection
 from math import prod
@@ -10,6 +11,7 @@ from torch import Tensor
 from stillhouse.graph.folding import fold
 from stillhouse.graph.hardware import Hardware
 from stillhouse.graph.network import value_shapes
+from stillhouse.graph.structure import Graph
 from stillhouse.models.classifier import Classifier
 from stillhouse.stand_ins.statistics import output_statistics
 
@@ -24,6 +26,12 @@ class Teacher:
         self.statistics = [
             each.to(hardware.device) for each in output_statistics(self.original) if each.result in shapes
         ]
+
+    def with_graph(self, graph: Graph) -> "Teacher":
+        """A re-centred or reshaped copy."""
+        other = copy.copy(self)
+        other.graph, other.network = graph, self.hardware.frozen(graph)
+        return other
 
     @torch.no_grad()
     def answer(self, images: Tensor, taps: Collection[str] = ()) -> tuple[Tensor, dict[str, Tensor]]:

@@ -1,7 +1,7 @@
 """The one loop, for every method, device and number of ranks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
 from stillhouse.training.feedback import DisagreementFeedback, RotationFeedback, held_still
 from stillhouse.training.objective import Objective
-from stillhouse.training.optimizer import build_optimizer, learning_rate
+from stillhouse.training.optimizer import Scaled, build_optimizer, learning_rate
 from stillhouse.training.ranks import Ranks
 
 _STEPS_PER_POINT = 10
@@ -61,13 +61,14 @@ class Trainer:
         batch: int,
         student_steps: int,
         ranks: Ranks,
+        scaled: Sequence[Scaled] = (),
     ) -> None:
         """A round of synthesis follows every `student_steps` steps."""
         self.objective, self.sampler, self.synthesizer, self.options = objective, sampler, synthesizer, options
         self.batch, self.student_steps, self.ranks, self.hardware = batch, student_steps, ranks, teacher.hardware
         self.synchronised = ranks.synchronised(objective.train())
         self.parameters: list[Tensor] = [each for each in objective.parameters() if each.requires_grad]
-        self.optimizer = build_optimizer(self.parameters, options, self.hardware.bfloat16)
+        self.optimizer = build_optimizer(self.parameters, options, self.hardware.bfloat16, scaled)
         feedback = synthesizer.options.student_feedback if synthesizer else "none"
         self.rotation = None
         if synthesizer and feedback == "rotation":

@@ -8,14 +8,14 @@ from stillhouse.graph.landmarks import pooled_features
 from stillhouse.graph.network import Network
 from stillhouse.graph.structure import Graph
 from stillhouse.models.classifier import top_class
-from stillhouse.models.logits import label_cross_entropy, logit_error, relative_error
+from stillhouse.models.logits import label_cross_entropy, logit_error
 from stillhouse.settings.options import LossOptions
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training import losses
-from stillhouse.training.features import FeatureMapping, feature_pairs, pooled
+from stillhouse.training.features import FeatureMapping, feature_error, feature_pairs, on_grid_of, pooled
 
 _EARLY_STAGES = 0.6
-_SMALL_SIDE = 32
+_GUIDE_ALONE_UNDER, _NO_GUIDE_FROM = 0.2, 0.8
 
 
 class Objective(nn.Module):
@@ -27,15 +27,22 @@ class Objective(nn.Module):
         options: LossOptions,
         sample: Tensor,
         guide: Teacher | None = None,
+        realism: float = 0.0,
     ) -> None:
         """`sample` holds a few images, on which the feature mappings get their first values.
 
-        A student that shrinks its image takes its features from `guide`, the teacher at that same size.
+        `guide` is the teacher at the student's image size. Made-up images hold their class in detail that a smaller
+        image loses and real ones do not, so the student aims past the guide only as far as its images have `realism`.
         """
         super().__init__()
         self.student, self.options, self.multi_label = student, options, teacher.description.multi_label
-        self.teacher, self.guide = teacher, guide or teacher
+        self.teacher, self.realism = teacher, realism
+        self.guide = guide if guide and realism < _NO_GUIDE_FROM else teacher
+        self.aims_past_guide = guide is not None and realism >= _GUIDE_ALONE_UNDER
         self.pairs = feature_pairs(graph, self.guide.graph, options.features == "stages") if options.beta else []
+        if guide and self.guide is teacher:
+            # Early features differ too much between two sizes to be compared.
+            self.pairs = [(ours, theirs) for ours, theirs in self.pairs[-2:] if ours == theirs] or self.pairs[-1:]
         self.embedding = pooled_features(graph)
         self.student_taps = [ours for ours, _ in self.pairs]
         self.teacher_taps = [theirs for _, theirs in self.pairs]
@@ -45,17 +52,16 @@ class Objective(nn.Module):
         self.starting_error = float(logit_error(logits, guided, self.multi_label))
         self.mappings = nn.ModuleDict()
         for index, (our_name, their_name) in enumerate(self.pairs):
-            if options.features == "last" or ours[our_name].shape != theirs[their_name].shape:
-                self.mappings[str(index)] = FeatureMapping(ours[our_name], theirs[their_name])
+            target = on_grid_of(ours[our_name], theirs[their_name])
+            if options.features == "last" or ours[our_name].shape != target.shape:
+                self.mappings[str(index)] = FeatureMapping(ours[our_name], target)
 
     def ask(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The teacher's logits and features."""
         guided, features = self.guide.answer(images, self.teacher_taps)
-        if self.guide is self.teacher:
+        if self.guide is self.teacher or not self.aims_past_guide:
             return guided, features
-        # Making up for a smaller image can be learned from many small images, but not from a few large ones.
-        reach = min(_SMALL_SIDE / min(images.shape[2:]), 1.0) ** 2
-        return guided.lerp(self.teacher.answer(images)[0], reach), features
+        return guided.lerp(self.teacher.answer(images)[0], self.realism), features
 
     def embed(self, images: Tensor) -> Tensor:
         """Φ: what the student's classifier reads."""
@@ -81,10 +87,11 @@ class Objective(nn.Module):
             pseudo_labels = taught > 0 if self.multi_label else top_class(taught)
             loss = loss + options.focal_weight * losses.focal(logits, pseudo_labels, options.gamma, self.multi_label)
         for index, (our_name, their_name) in enumerate(self.pairs):
-            ours, theirs = own_features[our_name], features[their_name]
+            ours = own_features[our_name]
+            theirs = on_grid_of(ours, features[their_name])
             if str(index) in self.mappings:
                 ours, theirs = self.mappings[str(index)](ours, theirs)
-            error = F.mse_loss if options.features == "last" else relative_error
-            weight = 1.0 if index == len(self.pairs) - 1 else _EARLY_STAGES
+            error = F.mse_loss if options.features == "last" else feature_error
+            weight = 1.0 if index >= len(self.pairs) - 2 else _EARLY_STAGES
             loss = loss + options.beta * weight * error(ours.float(), theirs.float())
         return loss, logits

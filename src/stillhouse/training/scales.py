@@ -26,7 +26,8 @@ class LayerScale:
 
 @torch.no_grad()
 def layer_scales(graph: Graph, images: Tensor) -> list[LayerScale]:
-    readers, layers = graph.readers(), {layer.name: layer for layer in graph.layers()}
+    """For each convolution. With batch norm folded in, their channels differ in scale a hundredfold."""
+    readers, layers = graph.readers(), {layer.name: layer for layer in graph.layers() if layer.op == "conv2d"}
     inputs, scales = {}, []
     for name, value in results(graph, images):
         for reader in (each for each in readers[name] if each.name in layers and each["input"] == name):

@@ -1,0 +1,52 @@
+"""The real images that a student is measured on, and never trained on."""
+
+import copy
+import hashlib
+import math
+from itertools import islice
+
+import torch
+from scipy.special import betaincinv
+from torch import Tensor
+
+from stillhouse.assessment.estimate import Figure
+from stillhouse.errors import InputError
+from stillhouse.images.files import Images
+from stillhouse.models.classifier import Description
+from stillhouse.stand_ins.own_images import OwnImages
+
+# The chance that the truth lies under the low end, and that it lies over the high end.
+_RISK = 0.05
+_MOST_IMAGES, _MOST_BYTES, _MOST_COMPARED = 2000, 512 << 20, 200_000
+
+
+def exact_figure(agreeing: int, images: int, looks: int = 1) -> Figure:
+    """Clopper and Pearson's interval, wide enough to hold for the best of `looks` students."""
+    low = betaincinv(agreeing, images - agreeing + 1, _RISK / looks) if agreeing else 0.0
+    high = betaincinv(agreeing + 1, images - agreeing, 1 - _RISK) if agreeing < images else 1.0
+    return Figure(round(100 * agreeing / images, 1), math.floor(1000 * low) / 10, math.ceil(1000 * high) / 10)
+
+
+def read_check_images(source: Images, description: Description, own: OwnImages, agreement: float | None) -> Tensor:
+    """Different images, in bytes. Of a very large set, a random sample."""
+    pictures = OwnImages([source], description)
+    most = min(_MOST_IMAGES, _MOST_BYTES // math.prod(description.input_shape))
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        found = {_digest(image): image for image in islice(pictures.shuffled(), most)}
+        trained_on = copy.copy(own).shuffled()
+        if twice := len(found.keys() & {_digest(image) for image in islice(trained_on, _MOST_COMPARED)}):
+            raise InputError(f"{twice} of the --check-images are in --images too: a check needs images not trained on")
+    if pictures.unreadable:
+        raise InputError(f"{pictures.unreadable} of the --check-images cannot be read: take them out, or mend them")
+    if agreement and exact_figure(len(found), len(found)).low < agreement:
+        needed = math.ceil(math.log(_RISK) / math.log(math.ceil(10 * agreement) / 1000)) if agreement <= 99.9 else 3000
+        raise InputError(
+            f"{len(found)} different check images are too few to show --target-agreement {agreement:g}: even a student "
+            f"that agrees on all needs {needed}"
+        )
+    return torch.stack(list(found.values()))
+
+
+def _digest(image: Tensor) -> bytes:
+    return hashlib.blake2b(image.contiguous().numpy()).digest()
