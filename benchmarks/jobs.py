@@ -1,7 +1,10 @@
 """The named jobs, and the unit in which their budgets are given."""
 
+import multiprocessing
 import runpy
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -68,6 +71,12 @@ JOBS = {
     "plain": _fashion("plain_two_class", "plain"),
     "mixup": _fashion("stack", "mixup"),
 }
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a fresh process, so that its memory and its allocator's settings are its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
 
 
 def reference_module() -> torch.nn.Module:

@@ -16,7 +16,7 @@ from typing import Any
 
 import stillhouse
 from baselines import BASELINES, run_baseline
-from jobs import JOBS, WORK, Job, prepare, seconds_per_pass
+from jobs import JOBS, WORK, Job, alone, prepare, seconds_per_pass
 from tables import publish, save_result
 
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -29,12 +29,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "with-focal-loss": {"focal_weight": 1},
     "with-sharing": {"share": ["conv1", "bn1", "linear"]},
 }
-
-
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
-    """In a fresh process, so that its memory and its allocator's settings are its own."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def distil(job: Job, options: dict[str, Any], out: Path) -> dict[str, Any]:

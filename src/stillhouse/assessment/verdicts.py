@@ -71,7 +71,7 @@ class Examiner:
             raise DivergedError(
                 "the student's outputs are not finite, so it was not saved: try a lower --learning-rate"
             )
-        errors = self.judge.errors(student.file(), student.guide(self.judge.teacher.graph))
+        errors = student.errors(self.judge)
         figure, rows = self.figure(student, errors, looks), by_class(answers, self._truth, self.description)
         verdict = verdict_for(figure.agreement, figure.low, bool(lost(rows)) or _ONE_ANSWER in self.doubts)
         found = Estimate(*figure, verdict, lost(rows), self.signals(errors), doubts=self.doubts, classes=rows)

@@ -23,7 +23,6 @@ from stillhouse.runtime.ranges import record_ranges
 from stillhouse.runtime.target import Target
 from stillhouse.settings.options import CarvingOptions
 from stillhouse.stand_ins.held_out import Errors, Judge
-from stillhouse.stand_ins.recentring import Recentring
 
 
 @dataclass(frozen=True)
@@ -76,10 +75,10 @@ class Brief:
 
 
 class Carving:
-    def __init__(self, brief: Brief, recentring: Recentring, images: Tensor, priced: int, judge: Judge) -> None:
+    def __init__(self, brief: Brief, images: Tensor, priced: int, judge: Judge) -> None:
         """`images` are bytes. The cuts are priced on so many of them, and refitted on all."""
-        self.brief, self.recentring, self.images, self.judge = brief, recentring, images, judge
-        self.carver = brief.carver(recentring.applied(brief.folded))
+        self.brief, self.recentring, self.images, self.judge = brief, judge.recentring, images, judge
+        self.carver = brief.carver(self.recentring.applied(brief.folded))
         self.carver.price(images[:priced], judge.batch)
         self._search = Search(self.carver, judge, self._error_of_guide)
 
@@ -120,7 +119,7 @@ class Carving:
         graph = sharing.start_from_teacher(back.applied(graph, draft.kept), brief.teacher, shared)
         student = Student(graph, sorted(shared), carver.to_record(plan), carver.describe(plan), draft.kept, int8)
         guide = back.applied(draft.reference) if any(carver.reshaping_of(plan)) else None
-        return Candidate(student, self.judge.errors(student.file(), guide), speedup)
+        return Candidate(student, self.judge.errors(graph, draft.kept, int8, guide), speedup)
 
     def _error_of_guide(self, reshaping: Reshaping) -> float:
         reshaped = self.carver.reshaped(reshaping)

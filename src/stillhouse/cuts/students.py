@@ -14,6 +14,7 @@ from stillhouse.errors import InputError
 from stillhouse.graph.structure import Graph
 from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.onnx_file import graph_to_onnx
+from stillhouse.stand_ins.held_out import Errors, Judge
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class Student:
 
     def file(self) -> onnx.ModelProto:
         return graph_to_onnx(self.graph, int8=self.int8)
+
+    def errors(self, judge: Judge) -> Errors:
+        return judge.errors(self.graph, self.kept, self.int8, self.guide(judge.teacher.graph))
 
     def guide(self, teacher: Graph) -> Graph | None:
         """The teacher with this student's image size and tokens, where they differ from its own."""

@@ -17,7 +17,6 @@ from stillhouse.run.prepare import StandIns
 from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.onnx_file import graph_to_onnx
 from stillhouse.runtime.target import Target, steady_latencies
-from stillhouse.stand_ins.recentring import Recentring
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ def assess(
     context.enter("estimating")
     teacher, eight_bit = examiner.judge.teacher, student.int8
     if eight_bit is None:
-        graph = (stand_ins.recentring if student.plan else Recentring()).applied(student.graph, student.kept)
+        graph = stand_ins.recentring.applied(student.graph, student.kept)
         batch, sampler = stand_ins.schedule.batch, stand_ins.sampler.to(context.hardware.device)
         images = shift(sampler.sample(min(32, 4 * batch))[0], flip=True)
         eight_bit = safe_int8(graph, images, batch, teacher.description.multi_label)
@@ -56,7 +55,9 @@ def assess(
     estimate = examiner.estimate(student, looks)
     context.enter("exporting")
     files = graph_to_onnx(teacher.original), described(student.file(), teacher.description)
-    seconds = steady_latencies([target.runner(file) for file in files], 1.0)
+    # Fresh sessions each time: where one happens to lie in memory can change its speed too.
+    timings = [steady_latencies([target.runner(file) for file in files], 0.4) for _ in range(3)]
+    seconds = sorted(timings, key=lambda pair: pair[0] / pair[1])[1]
     teachers, students = map(_cost, (teacher.original, student.graph), files, seconds)
     return Assessment(estimate, teachers, students, student, files[1].SerializeToString(), eight_bit)
 

@@ -24,7 +24,9 @@ from stillhouse.stand_ins.synthesizer import Synthesizer, Weights
 from stillhouse.stand_ins.teacher import Teacher
 
 # So many different made-up images, near the teacher's statistics, count for half as much as real ones.
-_MANY = 4000
+_MANY = 1500
+# A refit needs few images, and so can favour the best: it draws a synthesized one as often as this many arbitrary ones.
+CARVING_WORTH = 64.0
 _MOSTLY_OWN = 0.6
 _FEWEST_HELD_OUT, _JUDGED = 8, 32
 
@@ -33,7 +35,8 @@ _FEWEST_HELD_OUT, _JUDGED = 8, 32
 class Gathered:
     """The stand-ins so far. `own` counts the user's images: found, used and unreadable.
 
-    `inverted` has the images and classes of each long round. `generator` is what `rounds` of short ones left.
+    `inverted` has the images and classes of each long round. They are trained on if the run is `inverting`.
+    `generator` is what `rounds` of short ones left.
     """
 
     schedule: Schedule
@@ -42,6 +45,7 @@ class Gathered:
     own: dict[str, int]
     own_held_out: Tensor
     generator: Weights
+    inverting: bool = False
     inverted: tuple[tuple[Tensor, Tensor], ...] = ()
     rounds: int = 0
 
@@ -81,7 +85,8 @@ def prepare(
     context.enter("synthesizing")
     so_far = _invert(teacher, so_far, context)
     sampler = so_far.sampler
-    warm_rounds = 0 if sampler.far else round(schedule.warm_rounds * (1 - sampler.own_share))
+    warm_rounds = 0 if so_far.inverting else max(round(schedule.warm_rounds * (1 - sampler.own_share)), 1)
+    warm_rounds = schedule.warm_rounds if synthesis.warm_images is not None and not sampler.far else warm_rounds
     while synthesizer and so_far.rounds < context.ranks.broadcast(lambda: warm_rounds):
         sampler.synthesized.add(*synthesizer.round(sampler))
         so_far = replace(so_far, rounds=so_far.rounds + 1, generator=synthesizer.generator_weights())
@@ -107,8 +112,8 @@ def _gather(
         return Gathered(schedule, sampler, None, tally, pictures[:0], {})
     # Where images are synthesized too, the user's get a share of their own, so that a few are not lost.
     apart = synthesis.synthesis != "none"
-    may_be_far = options.recentre and synthesis.synthesis == "pixels" and bool(teacher.statistics)
-    far = context.ranks.broadcast(lambda: may_be_far and distance(teacher, fused(2 * batch, shape), batch) > FAR)
+    inverting = options.recentre and synthesis.synthesis == "pixels" and bool(teacher.statistics)
+    far = context.ranks.broadcast(lambda: inverting and distance(teacher, fused(2 * batch, shape), batch) > FAR)
     images, labels, counts = arbitrary_set(
         teacher,
         min(schedule.candidates, 4 * batch) if far else schedule.candidates,
@@ -123,7 +128,7 @@ def _gather(
         aside = min(len(pictures) // 7, 4 * batch) if share >= _MOSTLY_OWN and len(pictures) >= 14 else 0
         bank = Bank.of(pictures[aside:], top_class(teacher.logits(pictures[aside:], batch)), device)
         sampler = replace(sampler, own=bank, own_share=share)
-    return Gathered(schedule, sampler, counts, tally, pictures[:aside], {})
+    return Gathered(schedule, sampler, counts, tally, pictures[:aside], {}, inverting)
 
 
 def _read(own: OwnImages, most: int, context: Context) -> Tensor:
@@ -139,9 +144,9 @@ def _read(own: OwnImages, most: int, context: Context) -> Tensor:
 
 
 def _invert(teacher: Teacher, so_far: Gathered, context: Context) -> Gathered:
-    """Every run has a long round or so, to be judged by. Where arbitrary images will not do, they take half the work."""
+    """Every run has a long round or so, to be judged by. Where they are trained on, they take half the work."""
     schedule, sampler, classes = so_far.schedule, so_far.sampler, teacher.description.class_count
-    rounds, steps = long_rounds(schedule, (1 - sampler.own_share) * sampler.far)
+    rounds, steps = long_rounds(schedule, (1 - sampler.own_share) * so_far.inverting)
     while len(so_far.inverted) < rounds:
         made = torch.cat([torch.zeros(0).long(), *(labels for _, labels in so_far.inverted)])
         order = (made.bincount(minlength=classes) + torch.rand(classes)).argsort()
@@ -158,16 +163,17 @@ def _finished(teacher: Teacher, so_far: Gathered, recentre: bool, context: Conte
     schedule, sampler, device = so_far.schedule, so_far.sampler, context.hardware.device
     images, labels = (torch.cat(parts) for parts in zip(*so_far.inverted, strict=True))
     judged, real = images, so_far.own_held_out
-    if sampler.far:
+    if so_far.inverting:
         aside = 0 if len(real) else min(max(len(images) // 5, _FEWEST_HELD_OUT), len(images) // 2)
         sampler.synthesized.add(images[aside:].to(device), labels[aside:].to(device))
         judged = images[:aside]
     judged = with_moved_copies(real if len(real) else judged, _JUDGED)
     made_up = len(sampler.arbitrary) + len(sampler.synthesized) if teacher.statistics and not sampler.far else 0
     if not len(real) and not sampler.far:
-        judged = torch.cat([judged, fused(min(len(judged), 4 * schedule.batch), teacher.description.input_shape)])
+        count = len(judged) // (1 + 3 * so_far.inverting)
+        judged = torch.cat([judged, fused(min(count, 4 * schedule.batch), teacher.description.input_shape)])
     trusted = sampler.own_share * bool(len(real))
-    realism = trusted + (1 - trusted) * made_up / (made_up + _MANY)
+    realism = trusted + (1 - trusted) * made_up**2 / (made_up**2 + _MANY**2)
     held_out = HeldOut(
         judged[torch.randperm(len(judged))], with_moved_copies(images[: 16 * schedule.batch], 0), realism
     )
@@ -176,7 +182,7 @@ def _finished(teacher: Teacher, so_far: Gathered, recentre: bool, context: Conte
     if teacher.statistics:
         gap = distance(teacher, real if len(real) else images[: 2 * schedule.long_batch], schedule.long_batch)
     if recentre and teacher.statistics and sampler.own_share < _MOSTLY_OWN:
-        pool = shift(sampler.sample(min(schedule.carving_images, 4 * schedule.batch))[0], flip=True)
+        pool = shift(sampler.sample(min(schedule.carving_images, 4 * schedule.batch), CARVING_WORTH)[0], flip=True)
         recentring = recentring_for(teacher.graph, teacher.statistics, pool)
     held_out, recentring = context.ranks.broadcast(lambda: (held_out, recentring))
     return StandIns(schedule, sampler, so_far.counts, so_far.own, so_far.generator, held_out, recentring, gap)

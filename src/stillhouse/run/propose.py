@@ -9,7 +9,7 @@ from stillhouse.cuts.students import Student
 from stillhouse.errors import InputError
 from stillhouse.images.augmentation import shift
 from stillhouse.run.context import Context
-from stillhouse.run.prepare import StandIns
+from stillhouse.run.prepare import CARVING_WORTH, StandIns
 
 _FIRST_RUNG, _RUNG = 1.25, 1.25
 
@@ -43,7 +43,7 @@ def propose(
 
     def hurry() -> bool:
         context.enter("carving")
-        return context.budget.past(0.8)
+        return context.budget.past(0.9 - 0.5 * stand_ins.held_out.realism * (not agreement))
 
     def choose() -> Proposal:
         carving = carving_on(source, stand_ins, examiner)
@@ -62,8 +62,8 @@ def propose(
 
 def carving_on(brief: Brief, stand_ins: StandIns, examiner: Examiner) -> Carving:
     schedule, judge = stand_ins.schedule, examiner.judge
-    images = stand_ins.sampler.to(judge.teacher.hardware.device).sample(schedule.carving_images)[0]
-    return Carving(brief, stand_ins.recentring, shift(images, flip=True), schedule.priced_images, judge)
+    images = stand_ins.sampler.to(judge.teacher.hardware.device).sample(schedule.carving_images, CARVING_WORTH)[0]
+    return Carving(brief, shift(images, flip=True), schedule.priced_images, judge)
 
 
 def tried(candidate: Candidate, examiner: Examiner) -> Tried:

@@ -52,7 +52,12 @@ def run_stages(
         return prepare(teacher, own, sizes, gathering, synthesis, context)
 
     stand_ins = context.stage("prepare", planned)
-    examiner = Examiner(Judge(teacher, stand_ins.held_out, stand_ins.schedule.batch), stand_ins.distance, check, least)
+    examiner = Examiner(
+        Judge(teacher, stand_ins.held_out, stand_ins.recentring, stand_ins.schedule.batch),
+        stand_ins.distance,
+        check,
+        least,
+    )
     proposal = context.stage("propose", lambda: propose(source, stand_ins, examiner, least, context))
     start = proposal.student
     trained = context.stage("train", lambda: train(start, stand_ins, examiner, synthesis, loss, training, context))

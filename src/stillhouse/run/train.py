@@ -14,7 +14,6 @@ from stillhouse.run.prepare import StandIns
 from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.ranges import record_ranges
 from stillhouse.settings.options import LossOptions, SynthesisOptions, TrainingOptions
-from stillhouse.stand_ins.recentring import Recentring
 from stillhouse.stand_ins.synthesizer import Synthesizer
 from stillhouse.training.loop import History, Trainer
 from stillhouse.training.objective import Objective
@@ -44,9 +43,8 @@ def train(
     context: Context,
 ) -> Trained:
     context.enter("training")
-    # Only a carved student has the teacher's channels, and so a way back from the re-centred teacher.
-    recentring = stand_ins.recentring if start.plan else Recentring()
-    trainer = _trainer(start, stand_ins, recentring, examiner, synthesis, loss, training, context)
+    recentring = stand_ins.recentring
+    trainer = _trainer(start, stand_ins, examiner, synthesis, loss, training, context)
     if state := context.half_done():
         trainer.load_state_dict(state)
         context.rewind_randomness()
@@ -64,8 +62,8 @@ def train(
     if int8:
         int8 = Int8(int8.layers, record_ranges(graph, shift(trainer.sampler.sample(32)[0], flip=True)))
     graph = start_from_teacher(recentring.inverse().applied(graph, start.kept), start.graph, set(start.shared))
-    after, guide = replace(start, graph=graph, int8=int8), start.guide(judge.teacher.graph)
-    before_error, after_error = (judge.expected(judge.errors(each.file(), guide)) for each in (start, after))
+    after = replace(start, graph=graph, int8=int8)
+    before_error, after_error = (judge.expected(each.errors(judge)) for each in (start, after))
     helped = bool(trainer.history.step) and (
         not start.trained or examiner.prefers(after, start, after_error < before_error)
     )
@@ -76,7 +74,6 @@ def train(
 def _trainer(
     start: Student,
     stand_ins: StandIns,
-    recentring: Recentring,
     examiner: Examiner,
     synthesis: SynthesisOptions,
     loss: LossOptions,
@@ -84,6 +81,7 @@ def _trainer(
     context: Context,
 ) -> Trainer:
     hardware, schedule, original = context.hardware, stand_ins.schedule, examiner.judge.teacher
+    recentring = stand_ins.recentring
     teacher = original.with_graph(recentring.applied(original.graph)) if recentring.affines else original
     graph = recentring.applied(_with_biases(start) if start.plan else start.graph, start.kept)
     sampler, guide = stand_ins.sampler.to(hardware.device), start.guide(teacher.graph)

@@ -67,6 +67,8 @@ class Int8Writer(Writer):
             self._finish(node, self._convolution(node))
         elif inputs and inputs[0] in self._awaiting_rectifier:
             self._finish(node, spelt(self, node))
+        elif node.op == "add.Tensor" and self._is_between_int8(node):
+            self._finish(node, self.emit("Add", *map(self._in_eight_bits, inputs)))
         elif not inputs or not self._native.issuperset(inputs) or node.name not in self.ranges:
             self.names[node.name] = spelt(self, node)
         elif node.op in _SAME_RANGE:
@@ -79,6 +81,20 @@ class Int8Writer(Writer):
             self._finish(node, spelt(self, node))
         else:
             self.names[node.name] = spelt(self, node)
+
+    def _is_between_int8(self, join: Node) -> bool:
+        """One float shortcut must not take every later sum out of eight bits."""
+        if len(join.inputs) != 2 or join.args["alpha"] != 1 or not self.ranges.keys() >= {join.name, *join.inputs}:
+            return False
+        readers = self.readers[join.name]
+        readers = self.readers[readers[0].name] if [each.op for each in readers] == ["relu"] else readers
+        return not self._native.isdisjoint(join.inputs) and any(each.name in self.layers for each in readers)
+
+    def _in_eight_bits(self, result: str) -> str:
+        if result not in self._eight_bit:
+            bounds = span(self.ranges[result])
+            self._eight_bit[result] = self._pair(self.names[result], bounds), bounds
+        return self._eight_bit[result][0]
 
     def _finish(self, node: Node, name: str) -> None:
         """A runtime folds a rectifier into the range, so the result is quantised after it."""
@@ -122,9 +138,8 @@ class Int8Writer(Writer):
         if not x and groups == 1 and weight.shape[1] < 4:
             x, numbers = in_fours(self, self.names[source], self.types[source][0][2:], numbers, attributes)
             x = self._pair(x, bounds)
-        elif not x:
-            x = self._pair(self.names[source], bounds)
-            self._eight_bit[source] = x, bounds
+        else:
+            x = self._in_eight_bits(source)
         bias_steps = steps * _step(bounds)
         filters = self._dequantised(numbers, torch.int8, steps, node["weight"])
         biases = self._dequantised((bias / bias_steps).round(), torch.int32, bias_steps, "bias")

@@ -1,4 +1,4 @@
-"""Rearranges a convolution that reads few channels. The fast int8 kernels take them in fours, and images have 1 or 3."""
+"""Rearranges a convolution that reads few channels. The fast int8 kernels take them in fours."""
 
 from typing import Any
 

@@ -112,7 +112,7 @@ class Circumstances(_Options):
 
 class CutOptions(_Options):
     int8: Annotated[bool | None, Parameter(name="--int8", negative="--no-int8")] = None
-    """Let layers of student.onnx run in eight bits. By default they may for a speed, and not for --shrink or --student."""
+    """Let layers of student.onnx run in eight bits. By default they may, except with --shrink or --student."""
     rescale: bool = True
     """Let a carved student shrink the image inside itself, where that costs less accuracy than other cuts."""
 
@@ -123,7 +123,7 @@ class PreviewOptions(CutOptions, Circumstances, TeacherOptions):
 
 class Job(Circumstances):
     speedup: Annotated[float, Field(gt=1)] | None = None
-    """The student is at least this many times faster, than the float teacher in ONNX Runtime. The default target is 2."""
+    """The student is at least this many times faster than the float teacher, in ONNX Runtime. The default is 2."""
     shrink: Annotated[float, Field(gt=1)] | None = None
     """Or: it has at least this many times fewer multiply-accumulates."""
     student: str | None = None
@@ -157,7 +157,7 @@ class GatheringOptions(_Options):
     balance: bool = True
     """Spread them evenly over the teacher's classes."""
     recentre: bool = True
-    """Where they are far from the teacher's statistics, synthesize from scratch and move the teacher to the result."""
+    """Synthesize all the way to the teacher's batch-norm statistics, and move the teacher the rest of the way."""
     per_class: PositiveInt | None = None
     """K, the images of each class in the balanced set. By default, what fits the budget."""
 

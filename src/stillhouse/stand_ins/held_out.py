@@ -2,18 +2,22 @@
 
 from dataclasses import dataclass
 
-import onnx
 import torch
 from torch import Tensor
 
 from stillhouse.graph.structure import Graph
 from stillhouse.models.logits import centred
+from stillhouse.runtime.int8 import Int8
+from stillhouse.runtime.onnx_file import graph_to_onnx
 from stillhouse.runtime.sessions import file_logits
+from stillhouse.stand_ins.recentring import Kept, Recentring
 from stillhouse.stand_ins.teacher import Teacher
 
-# Made-up images hold their class in fine detail, and so overstate what a smaller image or fewer tokens lose. Those made
-# without batch-norm statistics overstate it more, and also hide most of the harm of cuts that were fitted to them.
-_MADE_UP, _BLIND = (1.0, 0.3), (3.0, 0.15)
+# Made-up images hold their class in fine detail, so a smaller image or fewer tokens cost more on them than on real
+# ones, until little is left of either. These weigh that error and its square.
+_RESHAPING = 0.3, 0.6
+# Images made without batch-norm statistics overstate that harm more, and hide most of that of cuts fitted to them.
+_BLIND_RESHAPING, _BLIND_FITTED = 0.5, 3.0
 # What remains of the harm of fitted cuts after training on images like the real ones.
 _AFTER_TRAINING = 0.4
 _WORST_IMAGE = 3.0
@@ -41,29 +45,39 @@ class Errors:
     of_guide: float
 
 
-def spread_error(student: Tensor, teacher: Tensor, multi_label: bool) -> float:
-    """The squared error of the logits, as a share of how much they differ from image to image."""
-    student, teacher = (centred(each, multi_label) for each in (student, teacher))
-    spread = (teacher - teacher.median(0).values).square().sum(1).quantile(0.6).clamp_min(1e-12)
+def spread_error(student: Tensor, teacher: Tensor, multi_label: bool, yardstick: Tensor | None = None) -> float:
+    """The squared error of the logits, as a share of how the teacher's, or the yardstick's, vary between images."""
+    student, teacher, usual = (
+        centred(x, multi_label) for x in (student, teacher, teacher if yardstick is None else yardstick)
+    )
+    spread = (usual - usual.median(0).values).square().sum(1).quantile(0.6).clamp_min(1e-12)
     errors = (student - teacher).square().sum(1) / spread
     return float(errors.nan_to_num(_WORST_IMAGE).clamp_max(_WORST_IMAGE).mean())
 
 
 class Judge:
-    def __init__(self, teacher: Teacher, held_out: HeldOut, batch: int) -> None:
-        self.teacher, self.held_out, self.batch = teacher, held_out, batch
-        self.truth = teacher.logits(held_out.images, batch).cpu()
-        self._weights = _MADE_UP if teacher.statistics else _BLIND
+    def __init__(self, teacher: Teacher, held_out: HeldOut, recentring: Recentring, batch: int) -> None:
+        self.teacher, self.held_out, self.recentring, self.batch = teacher, held_out, recentring, batch
+        self.truth = self._recentred_truth = teacher.logits(held_out.images, batch).cpu()
+        if recentring.affines:
+            self._recentred_truth = self._logits(recentring.applied(teacher.graph), held_out.images)
 
     def error_of_guide(self, guide: Graph) -> float:
         logits = self._logits(guide, self.held_out.images[:_TRIAL_IMAGES])
-        return self._error(logits, self.truth[:_TRIAL_IMAGES])
+        return self._error(logits, self.truth[:_TRIAL_IMAGES], self.truth)
 
-    def errors(self, file: onnx.ModelProto, guide: Graph | None) -> Errors:
-        """Of the file that would ship."""
-        logits = file_logits(file, self.held_out.images)
-        guided = self.truth if guide is None else self._logits(guide, self.held_out.images)
-        return Errors(self._error(logits, self.truth), self._error(logits, guided), self._error(guided, self.truth))
+    def errors(self, graph: Graph, kept: Kept, int8: Int8 | None, guide: Graph | None) -> Errors:
+        """Of the file that would ship. Beside its guide both are re-centred, as on real images they need not be."""
+        images, moved = self.held_out.images, self.recentring.applied
+        shipped = recentred = file_logits(graph_to_onnx(graph, int8=int8), images)
+        if self.recentring.affines:
+            recentred = file_logits(graph_to_onnx(moved(graph, kept), int8=int8), images)
+        guided = self._recentred_truth if guide is None else self._logits(moved(guide), images)
+        return Errors(
+            self._error(shipped, self.truth, self.truth),
+            self._error(recentred, guided, self._recentred_truth),
+            0.0 if guide is None else self.error_of_guide(guide),
+        )
 
     def expected(self, errors: Errors) -> float:
         """The error on real images, of the student as it is."""
@@ -74,11 +88,13 @@ class Judge:
         return self._blend(_AFTER_TRAINING * from_guide + of_guide, from_guide, of_guide)
 
     def _blend(self, if_real: float, from_guide: float, of_guide: float) -> float:
-        if_made_up = self._weights[0] * from_guide + self._weights[1] * of_guide
-        return self.held_out.realism * if_real + (1 - self.held_out.realism) * if_made_up
+        reshaping = _RESHAPING[0] * of_guide + _RESHAPING[1] * of_guide**2
+        if not self.teacher.statistics:
+            from_guide, reshaping = _BLIND_FITTED * from_guide, _BLIND_RESHAPING * reshaping
+        return self.held_out.realism * if_real + (1 - self.held_out.realism) * (from_guide + reshaping)
 
-    def _error(self, student: Tensor, teacher: Tensor) -> float:
-        return spread_error(student, teacher, self.teacher.description.multi_label)
+    def _error(self, student: Tensor, teacher: Tensor, yardstick: Tensor) -> float:
+        return spread_error(student, teacher, self.teacher.description.multi_label, yardstick)
 
     def _logits(self, graph: Graph, images: Tensor) -> Tensor:
         return self.teacher.with_graph(graph).logits(images, self.batch).cpu()

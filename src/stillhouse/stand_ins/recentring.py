@@ -45,7 +45,7 @@ class Recentring:
 
 @torch.no_grad()
 def recentring_for(graph: Graph, statistics: list[BatchNormStatistics], images: Tensor) -> Recentring:
-    """`graph` has its batch norms folded, and `images` are bytes. Each layer sees what the moved ones before it give."""
+    """`graph` has its batch norms folded, and `images` are bytes. Each layer reads the moved ones before it."""
     nodes, affines = graph.by_name(), {}
     wanted = {each.result: each for each in statistics if nodes[each.result].ref("bias")}
     for name, value in results(graph, (images / 255).contiguous(memory_format=torch.channels_last)):

@@ -25,9 +25,9 @@ class Sampler:
     def _plain(self) -> Bank:
         return self.synthesized if self.far or not len(self.arbitrary) else self.arbitrary
 
-    def sample(self, count: int) -> tuple[Tensor, Tensor]:
+    def sample(self, count: int, synthesized_worth: float = _SYNTHESIZED_WORTH) -> tuple[Tensor, Tensor]:
         """Bytes and labels, in random order."""
-        worth = _SYNTHESIZED_WORTH * len(self.synthesized)
+        worth = synthesized_worth * len(self.synthesized)
         synthesized_share = (1 - self.own_share) * worth / (worth + len(self.arbitrary))
         # Counted on the host, so that a GPU is never waited for.
         offset = float(torch.rand(()))

@@ -1,0 +1,140 @@
+"""The field jobs, with the rival measured beside them.
+
+python benchmarks/field.py solar clothes hands hands-mobile --line no-images 50-images no-options
+"""
+
+import argparse
+import json
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+import torch
+
+import stillhouse
+from jobs import DATA, WORK, alone
+from own_teachers import OWN, fine_tune
+from rival import Rival, best
+from tables import publish, save_result
+
+JOBS = ("solar", "clothes", "hands", "hands-mobile", *OWN)
+# Each line's speed, as a multiple of the rival's best.
+LINES = {"no-images": 1.5, "50-images": 2.5, "no-options": None, "folded-onnx": 1.0, "check-images": None}
+PASSES, LEAST_SECONDS = 15_000, 120
+
+
+def teacher_folder(name: str) -> Path:
+    return WORK / "field" / name if name in OWN else DATA / "field" / name / "teacher"
+
+
+def images_folder(name: str) -> Path:
+    return DATA / "field" / (OWN[name][1] if name in OWN else name)
+
+
+def rival_of(name: str) -> Rival:
+    if name in OWN and not teacher_folder(name).exists():
+        alone(fine_tune, name)
+    classes = json.loads((teacher_folder(name) / "config.json").read_text())["label_names"]
+    files = sorted(images_folder(name).glob("test/*/*.jpg"))
+    return Rival(name, f"local-dir:{teacher_folder(name)}", files, [classes.index(file.parent.name) for file in files])
+
+
+@torch.no_grad()
+def seconds_per_pass(name: str) -> float:
+    module = timm.create_model(f"local-dir:{teacher_folder(name)}", pretrained=True).eval()
+    module = module.to(memory_format=torch.channels_last)
+    images = torch.randn(16, *module.pretrained_cfg["input_size"]).contiguous(memory_format=torch.channels_last)
+    module(images)
+    began, seen = time.monotonic(), 0
+    while time.monotonic() - began < 10:
+        module(images)
+        seen += len(images)
+    return (time.monotonic() - began) / seen
+
+
+def some_images(name: str, count: int) -> Path:
+    """Of the training images, which have no labels."""
+    folder, files = WORK / "field" / f"{name}-{count}", sorted(images_folder(name).glob("unlabelled/*.jpg"))
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in np.random.default_rng(0).permutation(len(files))[:count]:
+        shutil.copyfile(files[index], folder / files[index].name)
+    return folder
+
+
+def distil(teacher: str, out: Path, options: dict[str, Any]) -> dict[str, Any]:
+    return stillhouse.distill(teacher, out=out, quiet=True, save_start=True, **options).record
+
+
+def measure(name: str, line: str, rival: Rival, rivals_best: float, options: dict[str, Any]) -> dict[str, Any]:
+    teacher, out = f"timm:{teacher_folder(name)}", WORK / "runs" / f"{name}-{line}"
+    shutil.rmtree(out, ignore_errors=True)
+    if multiple := LINES[line]:
+        options = options | {"speedup": round(multiple * rivals_best, 2)}
+    if line == "50-images":
+        options = options | {"images": some_images(name, 50)}
+    if line == "check-images":
+        options = options | {"check_images": some_images(name, 150), "target_agreement": 93}
+    if line == "folded-onnx":
+        config = json.loads((teacher_folder(name) / "config.json").read_text())
+        options = options | {key: config["pretrained_cfg"][key] for key in ("mean", "std")}
+        teacher, options = str(rival.folder / rival.teacher.file), options | {"labels": config["label_names"]}
+    record = alone(distil, teacher, out, options)
+
+    truth, labels = answers(name, f"timm:{teacher_folder(name)}", WORK / "rival" / name / "answers.json")
+    ours, start = (answers(name, file, None)[0] for file in (out, out / "start/student.onnx"))
+    lost = [round(100 * float(np.mean(truth == labels) - np.mean(each == labels)), 2) for each in (ours, start)]
+    return {
+        "asked": options.get("speedup"),
+        "speedup": rival.speedups([out / "student.onnx"])[0],
+        "stated_speedup": record["speedup"],
+        "lost": lost[0],
+        "start_lost": lost[1],
+        "agreement": round(100 * float(np.mean(ours == truth)), 1),
+        "start_agreement": round(100 * float(np.mean(start == truth)), 1),
+        "estimate": [record["estimate"][key] for key in ("low", "agreement", "high")],
+        "verdict": record["estimate"]["verdict"],
+        "signals": record["estimate"]["signals"],
+        "cuts": record["cuts"],
+        "seconds": record["seconds"],
+        "steps": record["training"]["steps"],
+    }
+
+
+def answers(name: str, model: str | Path, kept: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """The model's class for each test image, and the true one."""
+    files = sorted(images_folder(name).glob("test/*/*.jpg"))
+    if kept and kept.exists():
+        given = json.loads(kept.read_text())
+    else:
+        given = [each.top[0].label for each in stillhouse.predict(model, files, top=1, quiet=True)]
+    if kept:
+        kept.write_text(json.dumps(given))
+    return np.array(given), np.array([file.parent.name for file in files])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
+    parser.add_argument("--line", nargs="*", choices=LINES, default=["no-images"])
+    parser.add_argument("--passes", type=int, default=PASSES)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    for name in arguments.jobs:
+        rival = rival_of(name)
+        points = rival.measure()
+        print(name, points, flush=True)
+        for line in arguments.line:
+            budget = max(round(arguments.passes * alone(seconds_per_pass, name)), LEAST_SECONDS)
+            result = {"job": name, "variant": line, "passes": arguments.passes, "seed": arguments.seed}
+            result |= {"budget": budget, "cores": torch.get_num_threads(), "teacher_top1": rival.teacher.top1}
+            result |= measure(name, line, rival, best(points)["speedup"], {"budget": budget, "seed": arguments.seed})
+            print(json.dumps(result), flush=True)
+            save_result(result | {"rival": points})
+    publish()
+
+
+if __name__ == "__main__":
+    main()
