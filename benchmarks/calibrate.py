@@ -1,130 +1,169 @@
 """Rebuild the estimate's calibration: make students good and bad, measure them, fit, and leave each domain out.
 
-python benchmarks/calibrate.py           # everything; students already in benchmarks/work are used again
-python benchmarks/calibrate.py --fit     # only the fit, from calibration-pairs.json
+python benchmarks/calibrate.py [TEACHER ...]    # measures these teachers again, by default all
+python benchmarks/calibrate.py --fit            # only the fit, from calibration-pairs.json
 """
 
 import argparse
 import json
 import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from filelock import FileLock
+from torch import Tensor
 
+import domains
 from calibration_fit import PAIRS, fit_and_publish
-from jobs import CIFAR, DATA, JOBS, WORK, Job, prepare
-from stillhouse.assessment.accuracy import agreeing, run_model
-from stillhouse.assessment.signals import ask_both, measure_signals
-from stillhouse.cuts.students import Carver, named_student
+from jobs import CIFAR, DATA, JOBS, WORK
+from rival import read
+from stillhouse.assessment.classes import agreeing
+from stillhouse.assessment.verdicts import Examiner
+from stillhouse.cuts.carving import Brief, Candidate, Carving, Goal
+from stillhouse.errors import InputError
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
-from stillhouse.graph.network import Network
-from stillhouse.images.files import PictureSet, open_pictures
-from stillhouse.models.classifier import Classifier
-from stillhouse.models.loading import load_student, load_teacher
-from stillhouse.models.storage import load_classifier, save_classifier
+from stillhouse.models.loading import load_teacher
 from stillhouse.progress import Progress
-from stillhouse.run.distillation import Distillation
+from stillhouse.run.context import Context
+from stillhouse.run.prepare import prepare
+from stillhouse.run.propose import carving_on
+from stillhouse.run.schedule import fitting_batch, plan_schedule
+from stillhouse.run.train import train
+from stillhouse.runtime.sessions import file_logits
+from stillhouse.runtime.target import Target
+from stillhouse.settings import options
 from stillhouse.settings.presets import resolve_settings
-from stillhouse.stand_ins.held_out import held_out_images
+from stillhouse.stand_ins.held_out import Judge
 from stillhouse.stand_ins.own_images import OwnImages
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.budget import Budget
 from stillhouse.training.ranks import Ranks
-from stillhouse.run.schedule import fitting_batch
+
+Loaded = tuple[Any, dict[str, Any], Tensor]  # The teacher, its options, and real images.
 
 
 @dataclass(frozen=True)
 class Subject:
+    """`work` is in forward passes. With `own`, so many of the real images are given as `--images`."""
+
     domain: str
-    job: Job
-    real_images: int
-    held_out_rounds: int
-    runs: list[dict[str, Any]]
+    load: Callable[[], Loaded]
+    work: int
+    speedups: tuple[float, ...]
+    steps: int = 0
+    own: int = 0
 
 
-def carved(steps: int, *shrinks: float, **options: Any) -> list[dict[str, Any]]:
-    return [{"shrink": shrink, "steps": steps} | options for shrink in shrinks]
+def field(name: str, teacher: str = "", **stated: Any) -> Callable[[], Loaded]:
+    """On its training images, so that the benchmarks' test images stay out of it."""
+    files = sorted((DATA / "field" / name / "unlabelled").glob("*.jpg"))
+    side = 128 if name == "hands-mobile" else 224
+    return lambda: (
+        teacher or f"timm:{DATA}/field/{name}/teacher",
+        stated,
+        read(files, side)[torch.randperm(len(files))],
+    )
 
 
-SCRATCH = {"student": "builtin:wrn-10-1", "steps": 300, "learning_rate": 0.02}
-RESNET20 = replace(
-    JOBS["reference"],
-    teacher="builtin:cifar-resnet20",
-    describe=CIFAR | {"weights": DATA / "cifar10-resnet20.safetensors"},
-)
-RESNET18 = replace(JOBS["resnet34"], teacher="timm:resnet18.a1_in1k")
-LARGE = [*carved(20, 1.3, 2.2, 4), *carved(20, 1.3, rescale=False)]
+def archive(teacher: str, stated: dict[str, Any], file: Any) -> Callable[[], Loaded]:
+    return lambda: (teacher, stated, torch.from_numpy(np.load(file)["images"][:600]).permute(0, 3, 1, 2))
+
+
+def imagenet(teacher: str) -> Callable[[], Loaded]:
+    return lambda: (teacher, {}, read(sorted((DATA / "imagenet-sample").glob("*.jpg"))[::3], 256)[..., 16:240, 16:240])
+
+
+def made_to_order(examples: Callable[[], domains.Examples], steps: int, outputs: str) -> Callable[[], Loaded]:
+    def load() -> Loaded:
+        module, images = domains.trained_on(examples(), steps, outputs == "sigmoid")
+        return module, {"input_shape": images.shape[1:], "mean": 0, "std": 1, "outputs": outputs}, images
+
+    return load
+
+
+_DEMO, _RESNET20 = JOBS["demo"], CIFAR | {"weights": DATA / "cifar10-resnet20.safetensors"}
+_SMALL = (1.5, 2, 2.7, 3.5, 5)
 SUBJECTS = {
-    "resnet56": Subject("CIFAR-10", JOBS["reference"], 1000, 4, [*carved(100, 1.5, 6, 14), *carved(400, 3.1)]),
     "resnet20": Subject(
-        "CIFAR-10", RESNET20, 1000, 4, [*carved(150, 1.5, 2.5, 5), *carved(100, 2, method="balanced"), SCRATCH]
+        "CIFAR-10", archive("builtin:cifar-resnet20", _RESNET20, DATA / "cifar10-test.npz"), 60_000, _SMALL, 40
     ),
-    "demo": Subject("Fashion-MNIST", JOBS["demo"], 1000, 4, [*carved(150, 2, 5, 12, 30), SCRATCH]),
-    "mixup": Subject(
-        "Fashion-MNIST", JOBS["mixup"], 1000, 4, [*carved(300, 2, 6, 20), *carved(100, 4, method="feedback")]
-    ),
-    "plain": Subject("Fashion-MNIST", JOBS["plain"], 1000, 4, carved(200, 4, 30)),
-    "resnet18": Subject("ImageNet", RESNET18, 250, 2, LARGE),
-    "vit": Subject("ImageNet", JOBS["vit"], 250, 4, LARGE),
-    "mobilenet": Subject("ImageNet", JOBS["mobilenet"], 250, 1, LARGE),
+    "demo": Subject("Fashion-MNIST", archive(_DEMO.teacher, _DEMO.describe, _DEMO.test), 50_000, _SMALL, 40),
+    "lines": Subject("Faint lines", made_to_order(lambda: domains.faint_lines, 200, "softmax"), 30_000, _SMALL),
+    "pairs": Subject("Several labels", made_to_order(domains.pairs_of_clothes, 700, "sigmoid"), 50_000, _SMALL),
+    "resnet18": Subject("ImageNet", imagenet("timm:resnet18.a1_in1k"), 8_000, (4, 6, 9)),
+    "solar": Subject("Solar cells", field("solar"), 12_000, (2, 5, 9, 15)),
+    "clothes": Subject("Clothes", field("clothes"), 6_000, (4, 7)),
+    "hands": Subject("Hands", field("hands"), 5_000, (2.2, 3.3, 5, 7)),
+    "hands-mobile": Subject("Hands", field("hands-mobile"), 30_000, (1.2, 1.5, 1.8, 2.4)),
+}
+SUBJECTS |= {
+    "demo-own": replace(SUBJECTS["demo"], own=50, work=10_000),
+    "solar-own": replace(SUBJECTS["solar"], own=50, work=2_000, speedups=(6, 14, 24)),
+    "hands-own": replace(SUBJECTS["hands"], own=50, work=2_000, speedups=(4, 6, 9)),
+    "hands-mobile-own": replace(SUBJECTS["hands-mobile"], own=50, work=4_000, speedups=(1.4, 2, 2.8)),
 }
 
 
-def make_students(teacher: Teacher, options: dict[str, Any], folder: Path) -> None:
-    """Before and after training. A run is taken only this far, as exporting would double the time."""
-    settings, description = resolve_settings(options), teacher.description
-    if settings.student:
-        start: Any = named_student(load_student(settings.student, description), teacher.original, settings)
-    else:
-        start = Carver(teacher.original, settings, None)
-    budget, own = Budget(None, settings.steps, time.monotonic()), OwnImages((), description)
-    run = Distillation(teacher, start, own, settings, budget, Ranks(), Progress(quiet=True), lambda _: None)
-    trained = run.run()
-    for name, graph in (("start", run.start.graph), ("trained", trained)):
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        save_classifier(Classifier(graph, description), folder / name)
+def _candidates(carving: Carving, speedups: tuple[float, ...]) -> Iterator[Candidate]:
+    yield from carving.simple_candidates()
+    for speedup in speedups:
+        with suppress(InputError):
+            yield from carving.candidates(speedup, 1, lambda: False)
 
 
-@torch.no_grad()
 def measure(name: str, subject: Subject) -> list[dict[str, Any]]:
-    prepare(subject.job)
-    classifier = load_teacher(subject.job.teacher, resolve_settings(subject.job.describe))
-    teacher, description = Teacher(classifier, choose_hardware("cpu", "auto")), classifier.description
-    images = open_pictures(subject.job.test).items
-    real = PictureSet(images[:: len(images) // subject.real_images])
-    taught, pairs = run_model(Network(teacher.graph), description, real), []
-    batch = fitting_batch(teacher)
     torch.manual_seed(1)
-    with torch.enable_grad():
-        held_out = held_out_images(teacher, subject.held_out_rounds, batch)
-    for options in subject.runs:
-        folder = WORK / "calibration" / name / " ".join(f"{key}={value}" for key, value in options.items())
-        if not (folder / "trained/model.json").exists():
-            with torch.enable_grad():
-                make_students(teacher, options, folder)
-        for stage in ("start", "trained"):
-            graph, truth = load_classifier(folder / stage).graph, folder / stage / "agreement.json"
-            if not truth.exists():
-                agreed = agreeing(run_model(Network(graph), description, real), taught, description.multi_label)
-                truth.write_text(f"{100 * agreed.float().mean():.1f}")
-            measured = measure_signals(ask_both(graph, teacher, held_out, batch), description)
-            signals = {key: round(value, 4) for key, value in measured.items()}
-            pair = {"domain": subject.domain, "teacher": name, "student": f"{folder.name} {stage}"}
-            pairs.append(pair | {"agreement": json.loads(truth.read_text()), "signals": signals})
-            print(json.dumps(pairs[-1]), flush=True)
+    spec, stated, images = subject.load()
+    settings, hardware = resolve_settings(stated), choose_hardware("cpu", "auto")
+    classifier = load_teacher(spec, settings)
+    teacher, real = Teacher(classifier, hardware), images[subject.own :]
+    own = OwnImages([images[: subject.own]] if subject.own else [], classifier.description)
+
+    def context() -> Context:
+        return Context(Budget(None, subject.steps, time.monotonic()), Ranks(), hardware, Progress(True), lambda _: None)
+
+    batch, synthesis = fitting_batch(teacher), settings.part(options.SynthesisOptions)
+    schedule = plan_schedule(settings, teacher, batch, batch, subject.work)
+    stand_ins = prepare(teacher, own, schedule, settings.part(options.GatheringOptions), synthesis, context())
+    judge = Judge(teacher, stand_ins.held_out, stand_ins.recentring, batch)
+    examiner, pairs = Examiner(judge, stand_ins.distance, None, None), []
+    brief = Brief(classifier.graph, Goal(), Target(), settings.part(options.CarvingOptions), False)
+    with torch.no_grad():
+        network = hardware.network(teacher.graph, ())
+        truth = torch.cat([network(hardware.floats(chunk)) for chunk in real.split(batch)])
+    for candidate in _candidates(carving_on(brief, stand_ins, examiner), subject.speedups):
+        students = {"start": candidate.student}
+        if subject.steps and len(candidate.student.cuts) > 1:
+            recipe = synthesis, settings.part(options.LossOptions), settings.part(options.TrainingOptions)
+            students["trained"] = train(candidate.student, stand_ins, examiner, *recipe, context()).student
+        for stage, student in students.items():
+            estimate = examiner.estimate(student)
+            same = agreeing(file_logits(student.file(), real), truth, classifier.description)
+            pair = {"domain": subject.domain, "teacher": name, "student": f"{'; '.join(student.cuts)}; {stage}"}
+            pair |= {"agreement": round(100 * float(same.float().mean()), 1), "in_doubt": bool(estimate.doubts)}
+            pair |= {"lost": bool(estimate.lost_classes), "signals": estimate.signals}
+            pairs.append(pair)
+            print(json.dumps(pair), flush=True)
     return pairs
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("teachers", nargs="*", metavar="TEACHER", help=", ".join(SUBJECTS))
     parser.add_argument("--fit", action="store_true")
-    if not parser.parse_args().fit:
-        keep_freed_memory()
-        pairs = [pair for name, subject in SUBJECTS.items() for pair in measure(name, subject)]
-        PAIRS.write_text("[\n" + ",\n".join(map(json.dumps, pairs)) + "\n]\n")
-    fit_and_publish()
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    for name in () if arguments.fit else arguments.teachers or SUBJECTS:
+        measured = measure(name, SUBJECTS[name])
+        with FileLock(WORK / "pairs.lock"):
+            pairs = [pair for pair in json.loads(PAIRS.read_text()) if pair["teacher"] != name] + measured
+            PAIRS.write_text("[\n" + ",\n".join(map(json.dumps, pairs)) + "\n]\n")
+    if not arguments.teachers:
+        fit_and_publish()
 
 
 if __name__ == "__main__":

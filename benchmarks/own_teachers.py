@@ -25,7 +25,9 @@ def fine_tune(name: str) -> None:
     torch.manual_seed(0)
     files, labeller = sorted((DATA / "field" / job / "unlabelled").glob("*.jpg")), f"timm:{DATA}/field/{job}/teacher"
     classes = list(stillhouse.inspect(labeller).description.class_names)
-    labels = torch.tensor([classes.index(each.top[0].label) for each in stillhouse.predict(labeller, files, quiet=True)])
+    labels = torch.tensor(
+        [classes.index(each.top[0].label) for each in stillhouse.predict(labeller, files, quiet=True)]
+    )
     images, hardware = read(files, side), choose_hardware("cpu", "auto")
     model = timm.create_model(backbone, pretrained=True, num_classes=len(classes)).to(memory_format=torch.channels_last)
     mean, std = (torch.tensor(model.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))

@@ -6,11 +6,8 @@ python benchmarks/run.py reference --passes 20000 --variant default no-synthesis
 
 import argparse
 import json
-import multiprocessing
 import resource
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 

@@ -11,6 +11,9 @@ from safetensors.torch import save_file
 
 import teachers
 from stillhouse import cli
+from stillhouse.cuts import carving, targets
+from stillhouse.cuts.cost_model import CostModel
+from stillhouse.graph.cost import count_macs
 from stillhouse.graph.hardware import choose_hardware
 from stillhouse.models.loading import load_teacher
 from stillhouse.runtime.sessions import open_session
@@ -92,6 +95,24 @@ def finished(teacher_flags, files, tmp_path_factory):
     flags = ["--labels", str(files / "labels.txt"), "--shrink", "2", "--steps", "150", "--device", "cpu"]
     assert cli.run(["distill", *teacher_flags, *flags, "--out", str(out)]) == 0
     return out
+
+
+@pytest.fixture
+def clockless(monkeypatch):
+    """In place of timings: a student gains the square root of its fewer MACs, and 1.5 times that in int8 throughout."""
+
+    def start(timer, teacher, target):
+        timer.macs, timer.corrections = count_macs(teacher), {}
+
+    def speedup(timer, draft):
+        graph = draft.without_refit(shapes_only=True)
+        in_int8 = len(draft.int8_layers(graph)) / len(graph.layers())
+        return (timer.macs / count_macs(graph)) ** 0.5 * (1 + 0.5 * in_int8)
+
+    rates = {(kind, int8): 0.5 if int8 else 1.0 for kind in ("dense", "depthwise", "linear") for int8 in (False, True)}
+    monkeypatch.setattr(targets.Timer, "__init__", start)
+    monkeypatch.setattr(targets.Timer, "speedup", speedup)
+    monkeypatch.setattr(carving, "measure_cost_model", lambda *_: CostModel(rates, multiple=2))
 
 
 @dataclass

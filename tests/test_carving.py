@@ -1,4 +1,3 @@
-from dataclasses import replace
 
 import pytest
 import timm
@@ -9,22 +8,26 @@ from torch import nn
 
 import stillhouse
 import teachers
-from conftest import PREPROCESSING, classifier_of, onnx_outputs, record_of
+from conftest import PREPROCESSING, classifier_of, onnx_outputs
 from stillhouse.cuts import targets
-from stillhouse.cuts.choices import Choices
-from stillhouse.cuts.options import dissect, price
-from stillhouse.cuts.planning import Planner
+from stillhouse.cuts.carver import Carver
+from stillhouse.cuts.carving import Brief, Carving, Goal
+from stillhouse.cuts.factor import Factor
 from stillhouse.cuts.refit import refit
 from stillhouse.cuts.rescale import rescaled
-from stillhouse.cuts.students import Carver
-from stillhouse.cuts.surgery import cut
+from stillhouse.cuts.tokens import Tokens
 from stillhouse.graph.cost import count_macs
 from stillhouse.graph.folding import fold
+from stillhouse.graph.hardware import choose_hardware
 from stillhouse.graph.network import Network
 from stillhouse.images.bank import to_bytes
 from stillhouse.models.architectures import CifarResNet
 from stillhouse.models.storage import load_classifier
-from stillhouse.settings.presets import resolve_settings
+from stillhouse.runtime.target import Target
+from stillhouse.settings.options import CarvingOptions
+from stillhouse.stand_ins.held_out import HeldOut, Judge
+from stillhouse.stand_ins.recentring import Recentring
+from stillhouse.stand_ins.teacher import Teacher
 
 CLASSES = {"num_classes": 5}
 TINY_TRANSFORMER = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 96}
@@ -103,17 +106,27 @@ def test_folding_keeps_the_answers(trained):
     torch.testing.assert_close(Network(fold(graph))(images), trained((images - 0.5) / 0.25), atol=1e-4, rtol=1e-4)
 
 
-def carved_error(module, teacher, **options):
-    graph, images = classifier_of(module).graph, teachers.patterns(256, seed=7)[0]
-    settings = resolve_settings({"rescale": False} | options)
-    start = Carver(graph, settings, None).carve(to_bytes(images[:128]), teacher.hardware, 32)
-    with torch.no_grad():
-        expected = Network(graph)(images[128:])
-        return start, float((Network(start.graph)(images[128:]) - expected).norm() / expected.norm())
+def candidates(module, shrink, tries=1, **options):
+    """Carved on real images, so that only the carver is at stake."""
+    classifier, images = classifier_of(module), to_bytes(teachers.patterns(192, seed=7)[0])
+    teacher, held_out = Teacher(classifier, choose_hardware("cpu", "float32")), HeldOut(images[128:], images[128:], 1.0)
+    brief = Brief(classifier.graph, Goal(shrink=shrink), Target(), CarvingOptions(**options), False)
+    return Carving(brief, images[:128], 64, Judge(teacher, held_out, Recentring(), 32)).candidates(None, tries, bool)
 
 
-def test_the_refit_removes_most_of_the_error(trained, teacher):
-    assert carved_error(trained, teacher, shrink=3)[1] < 0.5 * carved_error(trained, teacher, shrink=3, refit=False)[1]
+def test_the_refit_removes_most_of_the_error(trained):
+    (refitted,), (raw,) = (candidates(trained, 3, rescale=False, refit=each) for each in (True, False))
+    assert refitted.errors.from_teacher < 0.25 * raw.errors.from_teacher
+
+
+def test_the_image_shrinks_where_detail_does_not_matter_and_stays_where_it_does(trained):
+    blurring = nn.Sequential(nn.AvgPool2d(7, 1, 3, count_include_pad=False), nn.Conv2d(3, 8, 1), nn.ReLU())
+    coarse = nn.Sequential(
+        blurring, nn.Conv2d(8, 8, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
+    )
+    best = [min(candidates(m, 3, tries=3), key=lambda each: each.errors.from_teacher) for m in (coarse.eval(), trained)]
+    assert best[0].student.plan["cuts"]["size"]
+    assert not best[1].student.plan["cuts"]["size"]
 
 
 @pytest.mark.parametrize(
@@ -132,25 +145,53 @@ def test_factoring_keeps_a_layer_of_low_rank_and_costs_what_was_planned(geometry
     middle.weight.data = torch.einsum("orw,rih->oihw", torch.randn(16, 4, columns), torch.randn(4, 12, rows)) / 10
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 5)]
     module = nn.Sequential(nn.Conv2d(3, 12, 3, padding=1), nn.ReLU(), middle, nn.ReLU(), *head).eval()
-    anatomy, images = dissect(classifier_of(module).graph), teachers.patterns(64, seed=7)[0]
-    options, (layer,) = price(anatomy, to_bytes(images), 32, 2), anatomy.factorable
-    assert options.factoring[layer.name][4] < 1e-3 * options.factoring[layer.name][2]
+    graph, images = classifier_of(module).graph, teachers.patterns(64, seed=7)[0]
+    carver = Carver(graph, [Factor])
+    carver.price(to_bytes(images), 32)
+    ((layer, errors),) = carver.errors[Factor.key].items()
+    assert errors[4] < 1e-3 * errors[2]
 
-    only_factoring = replace(options, thinning={}, factoring={layer.name: {4: 0.0}})
-    offer = Planner(anatomy, only_factoring, targets.MACS).plan(0.0)
-    carved = cut(anatomy, options, offer.cuts)
-    assert count_macs(carved.graph) == offer.cost < count_macs(anatomy.graph)
-    for graph in (carved.graph, refit(anatomy.graph, carved, to_bytes(images), ())):
-        torch.testing.assert_close(Network(graph)(images), Network(anatomy.graph)(images), atol=1e-3, rtol=1e-3)
+    carver.errors = {Factor.key: {layer: {4: 0.0}}}
+    offer = carver.best((), 0.0, targets.MACS)
+    draft = carver.draft(offer.plan)
+    assert count_macs(draft.without_refit(shapes_only=True)) == offer.cost < count_macs(graph)
+    for carved in (draft.without_refit(), refit(draft, to_bytes(images), ())):
+        torch.testing.assert_close(Network(carved)(images), Network(graph)(images), atol=1e-3, rtol=1e-3)
 
 
-def test_an_idle_block_is_what_gets_dropped(trained, teacher):
+def test_an_idle_block_is_what_gets_dropped(trained):
     module = teachers.Small(blocks=3).eval()
     module.load_state_dict(trained.state_dict(), strict=False)
     module.blocks[2].bn2.weight.data.zero_()
-    start, error = carved_error(module, teacher, shrink=1.4)
-    assert not any(name.startswith("blocks.2") for name in start.graph.tensors)
-    assert error < 1e-3
+    (candidate,) = candidates(module, 1.4, rescale=False)
+    assert not any(name.startswith("blocks.2") for name in candidate.student.graph.tensors)
+    assert candidate.errors.from_teacher < 1e-5
+
+
+def test_dropping_tokens_keeps_the_most_attended_and_fuses_the_rest():
+    module, images = vit().eval(), torch.rand(3, 3, 32, 32)
+    for block in module.blocks:
+        block.attn.qkv.weight.data *= 20
+    carver = Carver(classifier_of(module, input_shape=(3, 32, 32), mean=0, std=1).graph, [Tokens])
+    whole, halved = (carver.draft({"tokens": {"tokens": percent}}).graph for percent in (100, 50))
+    torch.testing.assert_close(Network(whole)(images), module(images), atol=1e-5, rtol=1e-4)
+    assert count_macs(halved) < count_macs(whole) < 0.7 * count_macs(carver.graph)
+
+    first, x = module.blocks[0], module._pos_embed(module.patch_embed(images))
+    query, key, _ = first.attn.qkv(first.norm1(x)).unflatten(2, (3, 3, 16)).unbind(2)
+    weights = (torch.einsum("bhd,bnhd->bhn", query[:, 0], key) / 4).softmax(2).mean(1)[:, 1:]
+    x = x + first.attn(first.norm1(x))
+    kept = weights > weights.median(1, keepdim=True).values
+    fused = ((weights * ~kept)[..., None] * x[:, 1:]).sum(1) / (weights * ~kept).sum(1, keepdim=True)
+    x = torch.cat([x[:, :1], x[:, 1:][kept].view(3, 32, -1), fused[:, None]], 1)
+    expected = module.forward_head(module.norm(module.blocks[1](x + first.mlp(first.norm2(x)))))
+    assert not torch.allclose(expected, module(images), atol=1e-3)
+    torch.testing.assert_close(Network(halved)(images), expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_transformer_that_averages_its_tokens_keeps_them_all():
+    module = timm.models.VisionTransformer(32, 4, embed_dim=48, depth=2, num_heads=3, global_pool="avg", **CLASSES)
+    assert not Carver(classifier_of(module, input_shape=(3, 32, 32)).graph, [Tokens]).cut(Tokens).places
 
 
 def test_attention_heads_and_mlp_width_can_be_cut():
@@ -177,28 +218,29 @@ def test_a_flattened_feature_map_fixes_the_image_size():
     assert rescaled(classifier_of(ARCHITECTURES["torchvision VGG"](), input_shape=(3, 32, 32)).graph, (24, 24)) is None
 
 
-@pytest.fixture
-def slow_to_gain(monkeypatch):
-    """A stopwatch for which a student gains only the square root of its fewer MACs."""
-
-    def speedup(stopwatch, graph):
-        return (stopwatch.macs / count_macs(graph)) ** 0.5
-
-    def start(stopwatch, teacher):
-        stopwatch.macs, stopwatch.teacher_file = count_macs(teacher), None
-
-    monkeypatch.setattr(targets.Stopwatch, "__init__", start)
-    monkeypatch.setattr(targets.Stopwatch, "speedup", speedup)
+@pytest.mark.usefixtures("clockless")
+def test_speedup_follows_the_clock_and_not_the_macs(trained, tmp_path):
+    run = stillhouse.distill(trained, speedup=2, int8=False, steps=2, out=tmp_path, **PREPROCESSING)
+    assert 4 <= run.record["shrink"] < 6.5
+    assert not run.record["plan"]["cuts"]["int8"]
 
 
-@pytest.mark.usefixtures("slow_to_gain")
-def test_speedup_follows_the_stopwatch_and_not_the_macs(trained, tmp_path):
-    stillhouse.distill(trained, steps=2, out=tmp_path, **PREPROCESSING)
-    assert record_of(tmp_path)["settings"]["speedup"] == 2
-    assert record_of(tmp_path)["shrink"] >= 4
+@pytest.mark.usefixtures("clockless")
+def test_int8_spares_other_cuts_and_its_student_loads_as_float_and_teaches(trained, files, tmp_path):
+    run = stillhouse.distill(trained, speedup=2, steps=20, out=tmp_path / "run", **PREPROCESSING)
+    assert run.record["shrink"] < 3
+    assert run.record["cuts"][0].startswith("int8")
+    images = teachers.patterns(64, seed=3)[0]
+    rounded, exact = onnx_outputs(run.onnx, images), stillhouse.load(run)(images)
+    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.1
+    assert torch.equal(onnx_outputs(stillhouse.export(run, opset=14).path, images), rounded)
+    again = stillhouse.distill(run.onnx, shrink=1.1, steps=2, out=tmp_path / "again")
+    assert stillhouse.evaluate(again, files / "test.npz").top1 > 85
 
 
-def test_the_most_that_is_offered_can_be_had(trained, teacher):
-    most = targets.most_shrink(Choices(dissect(teacher.graph), False, set()))
-    start, _ = carved_error(trained, teacher, shrink=most)
-    assert most * count_macs(start.graph) <= count_macs(teacher.graph)
+@pytest.mark.usefixtures("clockless")
+def test_a_speed_out_of_reach_is_refused_with_one_that_is_not(trained, tmp_path):
+    with pytest.raises(stillhouse.InputError, match="out of reach") as refusal:
+        stillhouse.distill(trained, speedup=500, steps=2, out=tmp_path, **PREPROCESSING)
+    most = float(str(refusal.value).split()[-1])
+    assert stillhouse.distill(trained, speedup=most, steps=2, out=tmp_path, **PREPROCESSING).record["shrink"] > 10

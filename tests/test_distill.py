@@ -22,7 +22,7 @@ from stillhouse.settings.presets import resolve_settings
 
 
 def test_the_default_run_leaves_a_good_smaller_student_and_nothing_else(finished, files, trained, command):
-    names = {"student.onnx", "student.safetensors", "model.json", "run.json", "report.html", "ranges.json"}
+    names = {"student.onnx", "student.safetensors", "model.json", "run.json", "report.html", "int8.safetensors"}
     assert {path.name for path in finished.iterdir()} == names
     assert 2 * count_macs(load_classifier(finished).graph) <= count_macs(classifier_of(trained).graph)
     assert command("evaluate", finished / "student.onnx", files / "test.npz", "--json").json["top1"] > 90
@@ -89,13 +89,39 @@ def test_a_carved_student_keeps_the_real_datas_statistics(tmp_path):
     assert torch.equal(load_file(tmp_path / "student.safetensors")["bn1.running_var"], module.bn1.running_var)
 
 
-def test_a_stored_run_of_format_1_still_opens():
-    stored = ROOT / "tests/stored/format-1"
-    images = teachers.patterns(8, seed=3)[0]
-    torch.testing.assert_close(
-        stillhouse.load(stored)(images), onnx_outputs(stored / "student.onnx", images), atol=1e-4, rtol=1e-4
-    )
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_stored_run_still_opens_and_exports_in_int8(name, tmp_path):
+    stored, images = ROOT / "tests/stored" / name, teachers.patterns(64, seed=3)[0]
+    exact = stillhouse.load(stored)(images)
+    torch.testing.assert_close(exact, onnx_outputs(stored / "student.onnx", images), atol=1e-4, rtol=1e-4)
     assert load_classifier(stored).description.classes == teachers.CLASSES
+    assert stillhouse.Run(stored, record_of(stored)).estimate.low == record_of(stored)["estimate"]["low"]
+    rounded = onnx_outputs(stillhouse.export(stored, int8=True, out=tmp_path / "int8.onnx").path, images)
+    assert 1e-3 < (rounded - exact).norm() / exact.norm() < 0.1
+
+
+def test_training_mends_a_deep_cut_and_one_that_harms_is_thrown_away(trained, files, tmp_path):
+    options = PREPROCESSING | {"shrink": 7, "steps": 120, "save_start": True}
+    mended = stillhouse.distill(trained, out=tmp_path / "mended", **options)
+    before, after = (
+        stillhouse.evaluate(each, files / "test.npz", teacher=trained, **PREPROCESSING).agreement
+        for each in (mended.path / "start", mended)
+    )
+    assert after > before + 3
+    options |= {"shrink": 1.5, "steps": 20, "learning_rate": 0.5}
+    spoilt = stillhouse.distill(trained, out=tmp_path / "spoilt", **options)
+    assert spoilt.record["training"]["errors"][1] > spoilt.record["training"]["errors"][0]
+    assert spoilt.onnx.read_bytes() == (spoilt.path / "start/student.onnx").read_bytes()
+
+
+def test_a_student_that_brings_weights_keeps_its_statistics(trained, tmp_path):
+    options = PREPROCESSING | {"steps": 5, "method": "balanced", "share": "stem"}
+    first = stillhouse.distill(trained, student=teachers.shallow(), out=tmp_path / "first", **options)
+    second = stillhouse.distill(trained, student=first, out=tmp_path / "second", **options)
+    before, after = (load_file(run.path / "student.safetensors") for run in (first, second))
+    assert not torch.equal(before["blocks.0.bn1.running_mean"], trained.blocks[0].bn1.running_mean)
+    assert not torch.equal(before["blocks.0.bn1.weight"], after["blocks.0.bn1.weight"])
+    assert torch.equal(before["blocks.0.bn1.running_mean"], after["blocks.0.bn1.running_mean"])
 
 
 def test_the_callers_teacher_and_random_state_come_back_unchanged(trained, tmp_path):

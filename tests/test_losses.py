@@ -1,4 +1,3 @@
-from stillhouse.models.logits import relative_error
 import math
 
 import pytest
@@ -6,6 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stillhouse.models.logits import relative_error
 from stillhouse.settings.presets import resolve_settings
 from stillhouse.training import losses
 from stillhouse.training.objective import Objective

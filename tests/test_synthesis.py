@@ -13,7 +13,8 @@ from stillhouse.stand_ins.canvases import GeneratedCanvas, PixelCanvas
 from stillhouse.stand_ins.generator import Generator
 from stillhouse.stand_ins.statistics import channel_moments
 from stillhouse.stand_ins.synthesizer import Synthesizer
-from stillhouse.training.feedback import DisagreementFeedback, RotationFeedback, TeacherFeedback
+from stillhouse.stand_ins.teacher_feedback import TeacherFeedback
+from stillhouse.training.feedback import DisagreementFeedback, RotationFeedback
 from stillhouse.training.loop import has_converged
 from stillhouse.training.objective import Objective
 from stillhouse.training.rotation import joint_labels, rotate
@@ -27,7 +28,7 @@ def rotation(teacher):
     # A student with batch norms of its own, in training mode, so that there are statistics to disturb.
     graph = classifier_of(teachers.shallow()).graph
     objective = Objective(teacher.hardware.network(graph, ()), graph, teacher, FEEDBACK, torch.rand(8, 3, 16, 16))
-    return RotationFeedback(objective.train(), teacher, FEEDBACK)
+    return RotationFeedback(objective.train(), teacher, FEEDBACK.rotations)
 
 
 def test_the_joint_label_is_class_times_rotations_plus_turn():

@@ -4,12 +4,10 @@ from hypothesis import strategies as st
 
 import teachers
 from stillhouse.images.bank import Bank, to_bytes
-from stillhouse.settings.presets import resolve_settings
 from stillhouse.stand_ins.arbitrary import arbitrary_set, fused
 from stillhouse.stand_ins.balancing import ClassSets
 from stillhouse.stand_ins.relevance import own_share
 from stillhouse.stand_ins.sampler import Sampler
-from stillhouse.run.schedule import plan_schedule
 
 CPU = torch.device("cpu")
 
@@ -29,8 +27,7 @@ def test_every_class_that_has_images_gets_exactly_k_of_its_own(labels, k):
 
 
 def test_the_balanced_set_carries_the_teachers_labels(teacher):
-    schedule = plan_schedule(resolve_settings({"method": "balanced", "per_class": 12}), teacher, 16, 16, 5000)
-    images, labels, counts = arbitrary_set(teacher, schedule, torch.empty(0), True, lambda: False)
+    images, labels, counts = arbitrary_set(teacher, 600, 12, torch.empty(0), 16, lambda: False)
     assert torch.equal(teacher.logits(images, 16).argmax(1), labels)
     assert counts.balanced == [12] * 4
     assert max(counts.projected) > 2 * min(counts.projected)

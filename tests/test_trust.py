@@ -1,13 +1,15 @@
 """The estimate and the report."""
 
+import copy
+import json
 from html.parser import HTMLParser
 
 import torch
 
 import stillhouse
 from conftest import HOSTILE_NAME, PREPROCESSING, TEACHERS, classifier_of, record_of
-from stillhouse.assessment.estimate import estimate
-from stillhouse.assessment.signals import Answers
+from stillhouse.assessment.classes import by_class, lost
+from stillhouse.assessment.estimate import verdict_for
 
 
 class Page(HTMLParser):
@@ -36,19 +38,44 @@ def test_a_failed_student_is_called_that_and_stops_a_pipeline(teacher_flags, com
     flags = [f"--student={TEACHERS}:narrow", "--steps=1", "--min-agreement=70"]
     outcome = command("distill", *teacher_flags, *flags, "--out", tmp_path)
     assert outcome.status == 3
-    assert "FAILED" in "".join(outcome.out.splitlines()[-2:])
+    assert "FAILED" in "".join(outcome.out.splitlines()[-4:])
     assert "probably failed" in " ".join(Page(tmp_path / "report.html").text)
     assert (tmp_path / "student.onnx").exists()
 
 
-def test_a_lost_class_is_named_and_spoils_the_verdict(trained):
+def test_good_needs_a_low_end_of_90_and_no_lost_class():
+    cases = (95, 90, False), (95, 89.9, False), (99, 97, True), (59, 40, False)
+    assert [verdict_for(*case) for case in cases] == ["good", "uncertain", "uncertain", "failed"]
+
+
+def test_a_lost_class_is_named_with_what_it_turns_into(trained):
     description = classifier_of(trained, labels=tuple("abcd")).description
     taught = 9 * torch.eye(4).repeat(10, 1)
-    assert estimate(Answers(*[taught] * 6), description).verdict == "good"
-    blind = taught * torch.tensor([1, 1, -0.01, 1])
-    without_c = estimate(Answers(*[blind, taught] * 3), description)
-    assert without_c.lost_classes == ["c"]
-    assert without_c.verdict != "good"
+    rows = by_class(taught * torch.tensor([1, 1, -1, 1]) + torch.tensor([0, 0, 0, 1]), taught, description)
+    assert lost(rows) == ["c"]
+    assert [(row["agreeing"], row["becomes"]) for row in rows] == [(10, None), (10, None), (0, "d"), (10, None)]
+
+
+def test_a_student_that_shrinks_away_the_detail_is_not_called_good(trained, finished, files, tmp_path):
+    plan = record_of(finished) | {"plan": {"cuts": {"size": [8, 8]}, "multiple": 2}}
+    (tmp_path / "run.json").write_text(json.dumps(plan))
+    run = stillhouse.distill(trained, plan=tmp_path, steps=2, out=tmp_path / "run", **PREPROCESSING)
+    assert stillhouse.evaluate(run, files / "test.npz", teacher=trained, **PREPROCESSING).agreement < 88
+    assert run.estimate.verdict != "good"
+    assert run.estimate.high < record_of(finished)["estimate"]["high"] - 3
+
+
+def test_a_student_that_is_the_teacher_can_meet_98(trained, tmp_path):
+    options = PREPROCESSING | {"learning_rate": 1e-6, "min_agreement": 98, "steps": 20}
+    assert stillhouse.distill(trained, shrink=1.01, out=tmp_path, **options).meets_min_agreement
+
+
+def test_a_teacher_with_one_answer_for_everything_never_gets_good(trained, tmp_path):
+    module = copy.deepcopy(trained)
+    module.head.bias.data[0] += 1000
+    estimate = stillhouse.distill(module, shrink=1.01, steps=2, out=tmp_path, **PREPROCESSING).estimate
+    assert estimate.verdict == "uncertain"
+    assert "one answer" in estimate.doubts[0]
 
 
 def test_the_report_shows_names_as_text_and_no_images_unasked(finished):

@@ -14,18 +14,19 @@ _FIRST_SCALE = 0.08
 _WORTH_TRYING = 1.4
 _NEGLIGIBLE = 0.01
 _UNREACHABLE = 1e6
-_MOST_MISSES = 8
+_MOST_MISSES, _SECOND_THOUGHTS = 8, 3
 
 
 class Search:
     def __init__(self, carver: Carver, judge: Judge, error_of_guide: Callable[[Reshaping], float]) -> None:
         self.carver, self.judge, self._error_of_guide = carver, judge, error_of_guide
         self._scales = {False: _FIRST_SCALE, True: _FIRST_SCALE}
+        self._confirmed: dict[Means, Confirmed] = {}
         self._guide_errors: dict[Reshaping, float] = {}
 
     def run(self, aim: Aim, build: Callable[[Confirmed], Errors], tries: int, hurry: Callable[[], bool]) -> None:
         """Calls `build` up to `tries` times, and at least once unless the goal is out of reach."""
-        confirmed: dict[Means, Confirmed] = {}
+        confirmed = self._confirmed = {}
         done: set[Means] = set()
         best, built = inf, 0
         while built < tries and len(done) - built < _MOST_MISSES and not (built and (hurry() or best < _NEGLIGIBLE)):
@@ -38,8 +39,8 @@ class Search:
                     done.add(means)
                     continue
                 confirmed[means] = found
-                # The first timing corrects the cost model, after which another way may look better.
-                if len(confirmed) == 1:
+                # Timing corrects the cost model, after which another way may look better.
+                if len(confirmed) - built <= _SECOND_THOUGHTS:
                     continue
             errors, priced = build(confirmed[means]), confirmed[means].offer.error
             if priced * self._scales[means.int8] > _NEGLIGIBLE or errors.from_guide > _NEGLIGIBLE:
@@ -71,7 +72,7 @@ class Search:
         yield from ((Means(each, int8), value) for each, value in promises.items() if Means(each, int8) not in done)
 
     def _promise(self, aim: Aim, means: Means) -> float:
-        offer, excess = aim.foresee(means)
+        offer, excess = (self._confirmed[means].offer, 1.0) if means in self._confirmed else aim.foresee(means)
         if excess > 1.001:
             return _UNREACHABLE * excess
         if means.reshaping not in self._guide_errors:

@@ -93,7 +93,10 @@ class Timer:
     def __init__(self, teacher: Graph, target: Target) -> None:
         self.target, self._teacher = target, target.runner(graph_to_onnx(teacher))
         # For float and for int8: the modelled cost that gives a speed-up, as a share of what it should be.
-        self.corrections = {False: 1.0, True: 0.8}
+        self.corrections: dict[bool, float] = {}
+
+    def correction(self, int8: bool) -> float:
+        return self.corrections.get(int8, self.corrections.get(not int8, 0.8))
 
     def speedup(self, draft: Draft) -> float:
         graph = draft.without_refit(shapes_only=True)
@@ -126,14 +129,14 @@ class SpeedAim:
 
     def foresee(self, means: Means) -> tuple[Offer, float]:
         # In steps, so that a small correction does not call for every plan to be made again.
-        target = self._allowed * max(round(self.timer.corrections[means.int8] * 10), 1) / 10
+        target = self._allowed * max(round(self.timer.correction(means.int8) * 10), 1) / 10
         if (means, target) not in self._offers:
             self._offers[means, target] = self._offer(means, target)
         return self._offers[means, target], self._offers[means, target].cost / target
 
     def confirm(self, means: Means) -> Confirmed | None:
         met: list[Confirmed] = []
-        target, tried = self._allowed * self.timer.corrections[means.int8], []
+        target, tried = self._allowed * self.timer.correction(means.int8), []
         for attempt in range(_ATTEMPTS):
             offer = self._offer(means, target)
             if offer.plan in tried:

@@ -1,0 +1,85 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from onnx import TensorProto, numpy_helper
+from torch import nn
+
+import teachers
+from conftest import classifier_of
+from stillhouse.cuts.safe_int8 import safe_int8
+from stillhouse.graph.folding import fold
+from stillhouse.graph.network import Network
+from stillhouse.images.bank import to_bytes
+from stillhouse.runtime.equalising import equalised
+from stillhouse.runtime.int8 import Int8
+from stillhouse.runtime.onnx_file import graph_to_onnx
+from stillhouse.runtime.ranges import record_ranges
+from stillhouse.runtime.sessions import file_logits
+
+IMAGES = to_bytes(teachers.patterns(64, seed=8)[0])
+
+
+def in_int8(module):
+    graph = fold(classifier_of(module.eval()).graph)
+    return graph, graph_to_onnx(graph, int8=Int8([each.name for each in graph.layers()], record_ranges(graph, IMAGES)))
+
+
+def error(model, graph):
+    exact = Network(graph)(IMAGES / 255).detach()
+    return float((file_logits(model, IMAGES) - exact).norm() / (exact - exact.mean(0)).norm())
+
+
+def test_the_runtime_fuses_every_convolution_and_sum_and_the_answers_hold(trained, tmp_path):
+    graph, model = in_int8(trained)
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 4
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    fused = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
+    assert (fused.count("QLinearConv"), fused.count("QLinearAdd"), fused.count("DequantizeLinear")) == (5, 2, 1)
+    assert 0 < error(model, graph) < 0.05
+
+
+def test_two_products_fit_sixteen_bits_as_x86_without_vnni_needs(trained):
+    weights = [
+        numpy_helper.to_array(t) for t in in_int8(trained)[1].graph.initializer if t.data_type == TensorProto.INT8
+    ]
+    assert 2**14 < 2 * 255 * max(int(np.abs(each).max()) for each in weights) < 2**15
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(7, 2, 3), (4, 2, 1), (5, 2, 0), ((6, 5), 2, 2), (4, 4, 0)])
+def test_a_stem_of_any_geometry_keeps_its_values(kernel, stride, padding):
+    graph, model = in_int8(
+        nn.Sequential(nn.Conv2d(3, 16, kernel, stride, padding), nn.Flatten(), nn.LazyLinear(4)).apply(_ready)
+    )
+    assert error(model, graph) < 0.05
+
+
+def _ready(module):
+    if isinstance(module, nn.Sequential):
+        module(torch.zeros(1, 3, 16, 16))
+
+
+def uneven(between):
+    """One channel between two layers is a thousand times the others, and the second layer undoes that."""
+    first, second = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3)
+    first.weight.data[0] *= 1000
+    second.weight.data[:, 0] /= 1000
+    return nn.Sequential(nn.Conv2d(3, 3, 1), first, between, second, nn.ReLU(), nn.Flatten(), nn.Linear(16 * 144, 4))
+
+
+def test_equalising_keeps_the_function_and_saves_uneven_channels():
+    graph, model = in_int8(uneven(nn.ReLU()))
+    changed, _ = equalised(graph, record_ranges(graph, IMAGES), [each.name for each in graph.layers()])
+    torch.testing.assert_close(Network(changed)(IMAGES / 255), Network(graph)(IMAGES / 255), atol=1e-4, rtol=1e-4)
+    blocked = in_int8(uneven(nn.LeakyReLU()))
+    assert error(model, graph) < 0.15 < 0.5 < error(blocked[1], blocked[0])
+
+
+def test_a_layer_that_eight_bits_would_ruin_stays_float():
+    graph = fold(classifier_of(uneven(nn.LeakyReLU()).eval()).graph)
+    int8 = safe_int8(graph, IMAGES, 16, multi_label=False)
+    assert int8.layers
+    assert not {graph.layers()[1].name, graph.layers()[2].name} & set(int8.layers)
+    assert error(graph_to_onnx(graph, int8=int8), graph) < 0.15
