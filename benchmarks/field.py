@@ -17,8 +17,8 @@ import torch
 import stillhouse
 from jobs import DATA, WORK, alone
 from own_teachers import OWN, fine_tune
-from rival import Rival, best
-from tables import publish, save_result
+from rival import Rival
+from tables import load_results, publish, rivals_best, save_result
 
 JOBS = ("solar", "clothes", "hands", "hands-mobile", *OWN)
 # Each line's speed, as a multiple of the rival's best.
@@ -68,11 +68,11 @@ def distil(teacher: str, out: Path, options: dict[str, Any]) -> dict[str, Any]:
     return stillhouse.distill(teacher, out=out, quiet=True, save_start=True, **options).record
 
 
-def measure(name: str, line: str, rival: Rival, rivals_best: float, options: dict[str, Any]) -> dict[str, Any]:
+def measure(name: str, line: str, rival: Rival, to_beat: float, options: dict[str, Any]) -> dict[str, Any]:
     teacher, out = f"timm:{teacher_folder(name)}", WORK / "runs" / f"{name}-{line}"
     shutil.rmtree(out, ignore_errors=True)
     if multiple := LINES[line]:
-        options = options | {"speedup": round(multiple * rivals_best, 2)}
+        options = options | {"speedup": round(multiple * to_beat, 2)}
     if line == "50-images":
         options = options | {"images": some_images(name, 50)}
     if line == "check-images":
@@ -121,16 +121,20 @@ def main() -> None:
     parser.add_argument("--line", nargs="*", choices=LINES, default=["no-images"])
     parser.add_argument("--passes", type=int, default=PASSES)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--retime", action="store_true", help="only time the kept students and the rival again")
     arguments = parser.parse_args()
     for name in arguments.jobs:
         rival = rival_of(name)
         points = rival.measure()
         print(name, points, flush=True)
-        for line in arguments.line:
+        for run in (run for run in load_results() if arguments.retime and run["job"] == name):
+            file = WORK / "runs" / f"{name}-{run['variant']}" / "student.onnx"
+            save_result(run | {"rival": points, "speedup": rival.speedups([file])[0]})
+        for line in () if arguments.retime else arguments.line:
             budget = max(round(arguments.passes * alone(seconds_per_pass, name)), LEAST_SECONDS)
             result = {"job": name, "variant": line, "passes": arguments.passes, "seed": arguments.seed}
             result |= {"budget": budget, "cores": torch.get_num_threads(), "teacher_top1": rival.teacher.top1}
-            result |= measure(name, line, rival, best(points)["speedup"], {"budget": budget, "seed": arguments.seed})
+            result |= measure(name, line, rival, rivals_best(points)["speedup"], {"budget": budget, "seed": arguments.seed})
             print(json.dumps(result), flush=True)
             save_result(result | {"rival": points})
     publish()

@@ -22,8 +22,9 @@ from jobs import DATA, WORK
 from stillhouse.runtime.onnx_file import quietly
 from stillhouse.runtime.sessions import open_session
 from stillhouse.runtime.target import Target, steady_latencies
+from tables import MOST_LOST
 
-MOST_LOST, HOPELESS = 2.0, 6.0
+HOPELESS = 6.0
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,3 @@ class Rival:
                 quantize_static(ready, quantised, reader, per_channel=True, activation_type=QuantType.QUInt8)
         ready.unlink()
         return plain, quantised
-
-
-def best(points: list[dict[str, float]]) -> dict[str, float]:
-    return max((point for point in points if point["lost"] <= MOST_LOST), key=lambda point: point["speedup"])

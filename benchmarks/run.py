@@ -1,4 +1,4 @@
-"""Run a named job through the public interface, and write the tables and the plot of docs/benchmarks.md.
+"""Run a named job through the public interface, and write the tables of docs/benchmarks.md.
 
 python benchmarks/run.py reference --seeds 0 1 2 --baselines
 python benchmarks/run.py reference --passes 20000 --variant default no-synthesis
@@ -33,7 +33,7 @@ def distil(job: Job, options: dict[str, Any], out: Path) -> dict[str, Any]:
     return run.record | {"memory_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2)}
 
 
-def measure(name: str, variant: str, options: dict[str, Any], int8: bool) -> dict[str, Any]:
+def measure(name: str, variant: str, options: dict[str, Any]) -> dict[str, Any]:
     job, out = JOBS[name], Path(tempfile.mkdtemp(prefix=f"{name}-", dir=WORK))
     record = alone(distil, job, VARIANTS[variant] | options, out / "run")
     scores = stillhouse.evaluate(out / "run/student.onnx", job.test, teacher=job.teacher, **job.describe)
@@ -42,18 +42,12 @@ def measure(name: str, variant: str, options: dict[str, Any], int8: bool) -> dic
         "top1": scores.top1,
         "agreement": scores.agreement,
         "estimate": [record["estimate"][key] for key in ("low", "agreement", "high")],
+        "verdict": record["estimate"]["verdict"],
         "seconds": record["seconds"],
         "steps": record["training"]["steps"],
     }
     if variant == "default":
         result["start_top1"] = stillhouse.evaluate(out / "run/start", job.test).top1
-    if int8:
-        file = stillhouse.export(out / "run", int8=True)
-        result["int8"] = {
-            "top1": stillhouse.evaluate(file.path, job.test).top1,
-            "smaller": round(file.float_bytes / file.bytes, 2),
-            "faster": round(file.float_milliseconds / file.milliseconds, 2),
-        }
     return result
 
 
@@ -64,7 +58,6 @@ def main() -> None:
     parser.add_argument("--passes", nargs="+", type=int, help="budgets; by default the job's own")
     parser.add_argument("--variant", nargs="*", choices=VARIANTS, default=["default"])
     parser.add_argument("--baselines", action="store_true", help="run both baselines of the reference job too")
-    parser.add_argument("--int8", action="store_true", help="score the int8 export too")
     arguments = parser.parse_args()
     for name in arguments.jobs:
         prepare(JOBS[name])
@@ -76,7 +69,7 @@ def main() -> None:
                     if variant in BASELINES:
                         result = {"top1": alone(run_baseline, variant, budget, seed)}
                     else:
-                        result = measure(name, variant, {"budget": budget, "seed": seed}, arguments.int8)
+                        result = measure(name, variant, {"budget": budget, "seed": seed})
                     result = {
                         "job": name,
                         "variant": variant,

@@ -1,16 +1,24 @@
-"""Keeps the latest result of each run in `results.json`, and writes them into docs/benchmarks.md."""
+"""Keeps the latest result of each run in `results.json`, and writes them into the docs."""
 
 import json
 import re
-from collections import defaultdict
-from statistics import mean
 from typing import Any
 
+from filelock import FileLock
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
-from jobs import HERE
+from jobs import HERE, WORK
 
 RESULTS, DOCS = HERE / "results.json", HERE.parent / "docs"
+MOST_LOST = 2.0
+LINES = {
+    "no-images": "No real image",
+    "50-images": "50 unlabelled images",
+    "no-options": "No options",
+    "folded-onnx": "Folded ONNX file",
+    "check-images": "150 check images, `--target-agreement 93`",
+}
 Result = dict[str, Any]
 
 
@@ -19,73 +27,83 @@ def _key(result: Result) -> tuple[Any, ...]:
 
 
 def load_results() -> list[Result]:
-    return json.loads(RESULTS.read_text()) if RESULTS.exists() else []
+    return json.loads(RESULTS.read_text())
 
 
 def save_result(result: Result) -> None:
-    results = sorted({_key(each): each for each in [*load_results(), result]}.values(), key=_key)
-    RESULTS.write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")
+    with FileLock(WORK / "results.lock"):
+        results = sorted({_key(each): each for each in [*load_results(), result]}.values(), key=_key)
+        RESULTS.write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")
+
+
+def rivals_best(points: list[Result]) -> Result:
+    return max((point for point in points if point["lost"] <= MOST_LOST), key=lambda point: point["speedup"])
 
 
 def write_table(page: str, name: str, rows: list[list[str]]) -> None:
     """Replace what stands between the page's `<!-- name -->` and `<!-- end -->`."""
     lines = ["| " + " | ".join(row) + " |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]]
-    lines += ["", "![Top-1 against the budget](budget.png)"] if name == "variants" else []
     path, block = DOCS / page, "\n".join([f"<!-- {name} -->", *lines, "<!-- end -->"])
     path.write_text(re.sub(rf"<!-- {name} -->.*?<!-- end -->", lambda _: block, path.read_text(), flags=re.DOTALL))
 
 
-def _mean(runs: list[Result], key: str, form: str = ".2f") -> str:
-    values = [run[key] for run in runs if key in run]
-    return format(mean(values), form) if values else ""
+def _field_row(run: Result) -> list[str]:
+    rival, seconds = rivals_best(run["rival"]), run["seconds"]["until_last_step"]
+    return [
+        LINES[run["variant"]],
+        f"`{run['job']}`",
+        f"{run['passes']:,} ({seconds:.0f} of {run['budget']} s, {run['cores']} core{'s' * (run['cores'] > 1)})",
+        f"{rival['speedup']:.1f}×, {rival['lost']:.1f} lost",
+        f"**{run['speedup']:.1f}×, {run['lost']:.1f} lost**",
+        f"{run['speedup'] / rival['speedup']:.2f}",
+        f"{run['start_lost']:.1f}",
+        "; ".join(run["cuts"]),
+    ]
 
 
-def _top1(runs: list[Result]) -> str:
-    seeds = ", ".join(f"{run['top1']:.2f}" for run in runs)
-    return f"**{_mean(runs, 'top1')}**" + (f" ({seeds})" if len(runs) > 1 else "")
+def _other_row(run: Result) -> list[str]:
+    accuracies = [f"{run[key]:.2f}" if key in run else "" for key in ("teacher_top1", "start_top1")]
+    gains = [f"{run[key]:.2f}×" if key in run else "" for key in ("shrink", "speedup")]
+    head = [f"`{run['job']}`", run["variant"], str(run["seed"]), f"{run['passes']:,} ({run['budget']:.0f} s)"]
+    return [*head, *accuracies, f"**{run['top1']:.2f}**", *gains]
 
 
 def publish() -> None:
-    groups: dict[tuple[str, str, int], list[Result]] = defaultdict(list)
-    for result in load_results():
-        groups[_key(result)[:3]].append(result)
-    jobs = [["Job", "Passes", "Seconds", "Teacher", "Carved", "Student", "Fewer MACs", "Faster", "Memory (GB)"]]
-    estimates = [["Job", "Passes", "Estimate", "Range", "True agreement"]]
-    others = [["Job", "Passes", "Seconds", "Variant", "Top-1"]]
-    for (job, variant, passes), runs in groups.items():
-        if variant == "default":
-            before = [_mean(runs, "budget", ".0f"), _mean(runs, "teacher_top1"), _mean(runs, "start_top1")]
-            after = [_mean(runs, "shrink") + "×", _mean(runs, "speedup") + "×", _mean(runs, "memory_gb", ".1f")]
-            jobs.append([f"`{job}`", f"{passes:,}", *before, _top1(runs), *after])
-            low, guess, high = runs[0]["estimate"]
-            estimates.append([f"`{job}`", f"{passes:,}", str(guess), f"{low} to {high}", f"{runs[0]['agreement']:.1f}"])
-    for job, variant, passes in sorted(groups, key=lambda key: (key[::2], key[1] != "default")):
-        if sum(key[::2] == (job, passes) for key in groups) > 1:
-            runs = groups[job, variant, passes]
-            others.append([f"`{job}`", f"{passes:,}", _mean(runs, "budget", ".0f"), variant, _top1(runs)])
-    write_table("benchmarks.md", "jobs", jobs)
-    quantised = [["Job", "Float top-1", "Int8 top-1", "Smaller", "Faster"]]
-    for run in load_results():
-        if int8 := run.get("int8"):
-            figures = [f"{run['top1']:.2f}", f"{int8['top1']:.2f}", f"{int8['smaller']}×", f"{int8['faster']}×"]
-            quantised.append([f"`{run['job']}`", *figures])
-    write_table("benchmarks.md", "int8", quantised)
+    results = load_results()
+    field = sorted((run for run in results if "rival" in run), key=lambda run: list(LINES).index(run["variant"]))
+    heads = ["Line", "Job", "Passes", "The rival's best", "Stillhouse", "Times the rival", "Lost before training", "Cuts"]
+    write_table("benchmarks.md", "field", [heads, *map(_field_row, field)])
+    heads = ["Job", "Variant", "Seed", "Passes", "Teacher", "Before training", "Student", "Fewer MACs", "Faster"]
+    write_table("benchmarks.md", "jobs", [heads, *(_other_row(run) for run in results if "rival" not in run)])
+    estimates = [["Job", "Line", "Verdict", "Estimate", "True agreement"]]
+    for run in (run for run in results if "verdict" in run):
+        low, guess, high = run["estimate"]
+        line = LINES.get(run["variant"], run["variant"])
+        estimates.append([f"`{run['job']}`", line, run["verdict"], f"{guess} ({low} to {high})", f"{run['agreement']:.1f}"])
     write_table("estimate.md", "benchmarks", estimates)
-    if len(others) > 1:
-        write_table("benchmarks.md", "variants", others)
-        _plot(groups)
+    if field:
+        _plot(field)
 
 
-def _plot(groups: dict[tuple[str, str, int], list[Result]]) -> None:
-    figure = Figure((6.4, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for variant in ("default", "torch-pruning", "resnet20-scratch"):
-        points = [
-            (key[2], mean(r["top1"] for r in runs)) for key, runs in groups.items() if key[:2] == ("reference", variant)
-        ]
-        if points:
-            axes.plot(*zip(*points, strict=True), "o-", label="Stillhouse" if variant == "default" else variant)
-    axes.axhline(91.73, color="grey", linestyle=":", label="ResNet-20 on the real data")
-    axes.set(xscale="log", xlabel="budget (passes)", ylabel="CIFAR-10 top-1 (%)")
-    axes.legend(frameon=False, loc="center right")
-    figure.savefig(DOCS / "budget.png", dpi=110)
+def _plot(field: list[Result]) -> None:
+    jobs = list(dict.fromkeys(run["job"] for run in field))
+    rows = -(-len(jobs) // 3)
+    figure = Figure((9.6, 2.9 * rows + 0.5), layout="constrained")
+    for index, job in enumerate(jobs, 1):
+        axes, runs = figure.add_subplot(rows, 3, index), [run for run in field if run["job"] == job]
+        rival = runs[0]["rival"]
+        front = [p for p in rival if not any(q["speedup"] > p["speedup"] and q["lost"] <= p["lost"] for q in rival)]
+        front.sort(key=lambda point: point["speedup"])
+        axes.plot([p["speedup"] for p in front], [p["lost"] for p in front], "o-", color="grey", label="The rival")
+        for run in runs:
+            colour, label = f"C{list(LINES).index(run['variant'])}", LINES[run["variant"]].partition(",")[0]
+            axes.plot(run["speedup"], run["lost"], "D", color=colour, label=label)
+        axes.axhline(MOST_LOST, color="grey", linestyle=":")
+        axes.set(title=job, xscale="log", xlabel="speed, against the teacher", ylabel="points of top-1 lost")
+        axes.set_ylim(-1.5, max(8, *(run["lost"] + 1 for run in runs)))
+        ticks = [tick for tick in (1, 1.5, 2, 3, 5, 10, 20) if axes.get_xlim()[0] <= tick <= axes.get_xlim()[1]]
+        axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    handles = {line.get_label(): line for axes in figure.axes for line in axes.lines if line.get_label()[0] != "_"}
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    figure.savefig(DOCS / "field.png", dpi=100)

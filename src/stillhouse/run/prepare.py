@@ -18,7 +18,7 @@ from stillhouse.stand_ins.held_out import HeldOut, with_moved_copies
 from stillhouse.stand_ins.inversion import invert
 from stillhouse.stand_ins.own_images import OwnImages
 from stillhouse.stand_ins.recentring import Recentring, recentring_for
-from stillhouse.stand_ins.relevance import FAR, distance, own_share
+from stillhouse.stand_ins.relevance import distance, fitness, own_share
 from stillhouse.stand_ins.sampler import Sampler
 from stillhouse.stand_ins.synthesizer import Synthesizer, Weights
 from stillhouse.stand_ins.teacher import Teacher
@@ -45,6 +45,7 @@ class Gathered:
     own: dict[str, int]
     own_held_out: Tensor
     generator: Weights
+    recentring: bool = False
     inverting: bool = False
     inverted: tuple[tuple[Tensor, Tensor], ...] = ()
     rounds: int = 0
@@ -93,7 +94,7 @@ def prepare(
         if context.ranks.broadcast(lambda: context.budget.past(0.5)):
             break
         context.carry_on(lambda: so_far)  # noqa: B023
-    return _finished(teacher, so_far, gathering.recentre, context)
+    return _finished(teacher, so_far, context)
 
 
 def _gather(
@@ -112,11 +113,14 @@ def _gather(
         return Gathered(schedule, sampler, None, tally, pictures[:0], {})
     # Where images are synthesized too, the user's get a share of their own, so that a few are not lost.
     apart = synthesis.synthesis != "none"
-    inverting = options.recentre and synthesis.synthesis == "pixels" and bool(teacher.statistics)
-    far = context.ranks.broadcast(lambda: inverting and distance(teacher, fused(2 * batch, shape), batch) > FAR)
+    may_move = options.recentre and bool(teacher.statistics)
+    found = context.ranks.broadcast(lambda: fitness(teacher, fused(2 * batch, shape), batch) if may_move else "good")
+    recentring = found != "good"
+    inverting = recentring and synthesis.synthesis == "pixels"
+    far = inverting and found == "far"
     images, labels, counts = arbitrary_set(
         teacher,
-        min(schedule.candidates, 4 * batch) if far else schedule.candidates,
+        min(schedule.candidates, 4 * batch) if far else schedule.candidates // (1 + inverting),
         schedule.per_class if options.balance else None,
         pictures[:0] if apart else pictures,
         batch,
@@ -128,7 +132,7 @@ def _gather(
         aside = min(len(pictures) // 7, 4 * batch) if share >= _MOSTLY_OWN and len(pictures) >= 14 else 0
         bank = Bank.of(pictures[aside:], top_class(teacher.logits(pictures[aside:], batch)), device)
         sampler = replace(sampler, own=bank, own_share=share)
-    return Gathered(schedule, sampler, counts, tally, pictures[:aside], {}, inverting)
+    return Gathered(schedule, sampler, counts, tally, pictures[:aside], {}, recentring, inverting)
 
 
 def _read(own: OwnImages, most: int, context: Context) -> Tensor:
@@ -159,7 +163,7 @@ def _invert(teacher: Teacher, so_far: Gathered, context: Context) -> Gathered:
     return so_far
 
 
-def _finished(teacher: Teacher, so_far: Gathered, recentre: bool, context: Context) -> StandIns:
+def _finished(teacher: Teacher, so_far: Gathered, context: Context) -> StandIns:
     schedule, sampler, device = so_far.schedule, so_far.sampler, context.hardware.device
     images, labels = (torch.cat(parts) for parts in zip(*so_far.inverted, strict=True))
     judged, real = images, so_far.own_held_out
@@ -181,7 +185,7 @@ def _finished(teacher: Teacher, so_far: Gathered, recentre: bool, context: Conte
     recentring, gap = Recentring(), None
     if teacher.statistics:
         gap = distance(teacher, real if len(real) else images[: 2 * schedule.long_batch], schedule.long_batch)
-    if recentre and teacher.statistics and sampler.own_share < _MOSTLY_OWN:
+    if so_far.recentring and sampler.own_share < _MOSTLY_OWN:
         pool = shift(sampler.sample(min(schedule.carving_images, 4 * schedule.batch), CARVING_WORTH)[0], flip=True)
         recentring = recentring_for(teacher.graph, teacher.statistics, pool)
     held_out, recentring = context.ranks.broadcast(lambda: (held_out, recentring))

@@ -97,7 +97,7 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
     if settings.warm_images is not None and share:
         warm_rounds = max(-(-settings.warm_images // synthesis_batch), not settings.arbitrary)
     steps = work * (1 - share) / (batch * TRAINING_COST)
-    candidates = _between(4 * batch, work * (_CANDIDATES / 5 if share else _CANDIDATES), 2 * capacity)
+    candidates = _between(4 * batch, work * (_CANDIDATES / 3 if share else _CANDIDATES), 2 * capacity)
     per_class = settings.per_class or _between(_FEWEST_PER_CLASS, candidates / 2 / classes + 1, capacity / classes)
     if per_class * classes * prod(teacher.description.input_shape) > _MOST_BALANCED_BYTES:
         most = _MOST_BALANCED_BYTES // (classes * prod(teacher.description.input_shape))

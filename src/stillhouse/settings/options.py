@@ -215,7 +215,7 @@ class LossOptions(_Options):
     """γ, the focal loss's exponent."""
     features: Literal["stages", "last"] = "stages"
     """Match features at every stage by relative error, or only the last map, by MSE through a learned mapping."""
-    beta: Weight = 30.0
+    beta: Weight = 100.0
     """β, the weight of the feature error."""
 
 

@@ -1,6 +1,7 @@
 """How much each kind of image is worth beside the others, judged by the teacher alone."""
 
 import math
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from stillhouse.stand_ins.teacher import Teacher
 
 # From the batch-norm statistics, real images are 0.1 to 0.3. Past this, images wake other channels than real ones do.
 FAR = 0.8
+_DULL = 0.4
 
 
 def distance(teacher: Teacher, images: Tensor, batch: int) -> float:
@@ -20,13 +22,25 @@ def distance(teacher: Teacher, images: Tensor, batch: int) -> float:
     return float(torch.stack(distances).mean().nan_to_num(math.inf))
 
 
+def _information(teacher: Teacher, images: Tensor, batch: int) -> float:
+    """How sure and how varied the teacher's answers are: 1 where each is certain, and they spread evenly."""
+    probabilities = class_logits(teacher.logits(images, batch)).softmax(1)
+    information = torch.special.entr(probabilities.mean(0)).sum() - torch.special.entr(probabilities).sum(1).mean()
+    return float(information) / math.log(max(min(probabilities.shape), 2))
+
+
+def fitness(teacher: Teacher, images: Tensor, batch: int) -> Literal["good", "dull", "far"]:
+    """Images can be near the statistics, and still too dull to exercise the classes."""
+    if distance(teacher, images, batch) > FAR:
+        return "far"
+    return "good" if _information(teacher, images, batch) > _DULL else "dull"
+
+
 def _unfamiliarity(teacher: Teacher, images: Tensor, batch: int) -> float:
     """The distance from the statistics or, without those, how little the images tell the teacher."""
     if teacher.statistics:
         return distance(teacher, images, batch)
-    probabilities = class_logits(teacher.logits(images, batch)).softmax(1)
-    information = torch.special.entr(probabilities.mean(0)).sum() - torch.special.entr(probabilities).sum(1).mean()
-    return 1 / math.sqrt(max(float(information), 1e-6))
+    return 1 / math.sqrt(max(_information(teacher, images, batch), 1e-6))
 
 
 def own_share(teacher: Teacher, own: Tensor, arbitrary: Tensor, batch: int) -> float:

@@ -15,7 +15,7 @@ _MOMENTUM, _VARIANCE_MOMENTUM = 0.9, 0.99
 _WARM_UP = 0.05
 _ITERATIONS = 4
 _USUAL_ERROR = 0.15
-_SCALED_PACE = 1.25
+_SCALED_PACE = 0.8
 
 Scaled = tuple[Tensor, Tensor, LayerScale]  # A convolution's weight and bias.
 
