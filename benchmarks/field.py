@@ -134,7 +134,9 @@ def main() -> None:
             budget = max(round(arguments.passes * alone(seconds_per_pass, name)), LEAST_SECONDS)
             result = {"job": name, "variant": line, "passes": arguments.passes, "seed": arguments.seed}
             result |= {"budget": budget, "cores": torch.get_num_threads(), "teacher_top1": rival.teacher.top1}
-            result |= measure(name, line, rival, rivals_best(points)["speedup"], {"budget": budget, "seed": arguments.seed})
+            result |= measure(
+                name, line, rival, rivals_best(points)["speedup"], {"budget": budget, "seed": arguments.seed}
+            )
             print(json.dumps(result), flush=True)
             save_result(result | {"rival": points})
     publish()

@@ -71,7 +71,16 @@ def _other_row(run: Result) -> list[str]:
 def publish() -> None:
     results = load_results()
     field = sorted((run for run in results if "rival" in run), key=lambda run: list(LINES).index(run["variant"]))
-    heads = ["Line", "Job", "Passes", "The rival's best", "Stillhouse", "Times the rival", "Lost before training", "Cuts"]
+    heads = [
+        "Line",
+        "Job",
+        "Passes",
+        "The rival's best",
+        "Stillhouse",
+        "Times the rival",
+        "Lost before training",
+        "Cuts",
+    ]
     write_table("benchmarks.md", "field", [heads, *map(_field_row, field)])
     heads = ["Job", "Variant", "Seed", "Passes", "Teacher", "Before training", "Student", "Fewer MACs", "Faster"]
     write_table("benchmarks.md", "jobs", [heads, *(_other_row(run) for run in results if "rival" not in run)])
@@ -79,7 +88,9 @@ def publish() -> None:
     for run in (run for run in results if "verdict" in run):
         low, guess, high = run["estimate"]
         line = LINES.get(run["variant"], run["variant"])
-        estimates.append([f"`{run['job']}`", line, run["verdict"], f"{guess} ({low} to {high})", f"{run['agreement']:.1f}"])
+        estimates.append(
+            [f"`{run['job']}`", line, run["verdict"], f"{guess} ({low} to {high})", f"{run['agreement']:.1f}"]
+        )
     write_table("estimate.md", "benchmarks", estimates)
     if field:
         _plot(field)

@@ -196,7 +196,7 @@ def test_the_authors_settings_load_and_run(teacher_flags, command, tmp_path):
         "distill", *teacher_flags, "--config", config, *flags, f"--student={TEACHERS}:narrow", "--out", tmp_path
     )
     assert outcome.status == 0, outcome.err
-    assert record_of(tmp_path)["images"]["synthesized"] > 16
+    assert record_of(tmp_path)["images"]["synthesized"] == 16 + 2 * 8
 
 
 def test_two_processes_share_one_run(teacher_flags, files, tmp_path):

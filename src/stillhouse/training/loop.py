@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stillhouse.errors import DivergedError
 from stillhouse.images.augmentation import mix, shift
+from stillhouse.models.classifier import top_class
 from stillhouse.models.logits import logit_error
 from stillhouse.settings.options import TrainingOptions
 from stillhouse.stand_ins.sampler import Sampler
@@ -86,7 +87,11 @@ class Trainer:
             if progress >= 1 and history.step:
                 break
             self._step(min(progress, 1.0))
-            if self.synthesizer and history.step % self.student_steps == 0 and progress < _LAST_ROUND:
+            if (
+                self.synthesizer
+                and history.step % self.student_steps == 0
+                and self._has_time_for_round(budget, progress)
+            ):
                 self._synthesize(self.synthesizer)
             if history.step == 1 or history.step % _STEPS_PER_POINT == 0:
                 self._record()
@@ -95,6 +100,12 @@ class Trainer:
         # An error of 1 is that of a student who says nothing.
         if history.latest_error > 4 * max(history.curve[0][2], 1.0):
             raise self._diverged()
+
+    def _has_time_for_round(self, budget: Budget, progress: float) -> bool:
+        """Rounds whose length the user set go on to the end."""
+        if budget.steps and self.synthesizer and self.synthesizer.options.student_steps:
+            return self.history.step < budget.steps
+        return progress < _LAST_ROUND
 
     def _augmented(self, images: Tensor) -> Tensor:
         """Labels from the bank hold for small shifts. Without them, anything goes: the teacher labels the result."""
@@ -105,6 +116,8 @@ class Trainer:
         images, labels = self.sampler.sample(self.batch)
         images = self._augmented(images)
         taught, features = self.objective.ask(images)
+        if self.options.mixing:
+            labels = top_class(taught)
         with self.hardware.autocast():
             loss, logits = self.synchronised(images, labels, taught, features)
         self.optimizer.zero_grad()
