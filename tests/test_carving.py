@@ -221,7 +221,7 @@ def test_a_flattened_feature_map_fixes_the_image_size():
 def test_speedup_follows_the_clock_and_not_the_macs(trained, tmp_path):
     run = stillhouse.distill(trained, speedup=2, int8=False, steps=2, out=tmp_path, **PREPROCESSING)
     assert 4 <= run.record["shrink"] < 6.5
-    assert not run.record["plan"]["cuts"]["int8"]
+    assert not any(layer["change"].endswith("int8") for layer in run.record["layers"])
 
 
 @pytest.mark.usefixtures("clockless")
@@ -243,3 +243,8 @@ def test_a_speed_out_of_reach_is_refused_with_one_that_is_not(trained, tmp_path)
         stillhouse.distill(trained, speedup=500, steps=2, out=tmp_path, **PREPROCESSING)
     most = float(str(refusal.value).split()[-1])
     assert stillhouse.distill(trained, speedup=most, steps=2, out=tmp_path, **PREPROCESSING).record["shrink"] > 10
+
+
+def test_the_most_shrink_that_is_offered_can_be_had(trained, teacher):
+    most = targets.most_shrink(Carver(teacher.graph))
+    assert most * count_macs(candidates(trained, most)[0].student.graph) <= count_macs(teacher.graph)

@@ -101,7 +101,7 @@ def test_a_stored_run_still_opens_and_exports_in_int8(name, tmp_path):
 
 
 def test_training_mends_a_deep_cut_and_one_that_harms_is_thrown_away(trained, files, tmp_path):
-    options = PREPROCESSING | {"shrink": 7, "steps": 120, "save_start": True}
+    options = PREPROCESSING | {"shrink": 10, "steps": 200, "save_start": True}
     mended = stillhouse.distill(trained, out=tmp_path / "mended", **options)
     before, after = (
         stillhouse.evaluate(each, files / "test.npz", teacher=trained, **PREPROCESSING).agreement

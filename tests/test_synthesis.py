@@ -94,12 +94,11 @@ def test_disagreement_favours_images_that_the_student_gets_wrong(rotation):
 
 @pytest.mark.parametrize(("caught_up", "target"), [(True, {"shrink": 1.1}), (False, {"student": "builtin:wrn-10-1"})])
 def test_disagreement_waits_until_the_student_has_caught_up(caught_up, target, trained, tmp_path):
-    def weights(alpha):
-        out = tmp_path / str(alpha)
-        stillhouse.distill(trained, steps=4, student_steps=1, alpha=alpha, out=out, **target, **PREPROCESSING)
-        return (out / "student.safetensors").read_bytes()
+    def curve(alpha):
+        options = {"steps": 4, "student_steps": 1, "alpha": alpha} | target | PREPROCESSING
+        return stillhouse.distill(trained, out=tmp_path / str(alpha), **options).record["training"]["curve"]
 
-    assert (weights(0.3) != weights(30)) is caught_up
+    assert (curve(0.3) != curve(30)) is caught_up
 
 
 def test_the_auxiliary_update_leaves_the_student_alone(rotation):

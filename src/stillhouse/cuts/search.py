@@ -25,7 +25,7 @@ class Search:
         self._guide_errors: dict[Reshaping, float] = {}
 
     def run(self, aim: Aim, build: Callable[[Confirmed], Errors], tries: int, hurry: Callable[[], bool]) -> None:
-        """Calls `build` up to `tries` times, and at least once unless the goal is out of reach."""
+        """Calls `build` up to `tries` times, and at least once. A goal out of reach raises `InputError`."""
         confirmed = self._confirmed = {}
         done: set[Means] = set()
         best, built = inf, 0
@@ -48,9 +48,7 @@ class Search:
             best, built = min(best, self.judge.promise(errors.from_guide, errors.of_guide)), built + 1
             done.add(means)
         if not built:
-            if not confirmed:
-                raise aim.refusal()
-            build(next(iter(confirmed.values())))
+            build(next(iter(confirmed.values()), None) or aim.last_resort())
 
     def _explore(self, aim: Aim, int8: bool, done: set[Means]) -> Iterator[tuple[Means, float]]:
         """Walks downhill over the reshapings. Trying them all would take longer than building a student."""

@@ -15,10 +15,12 @@ from stillhouse.runtime.onnx_file import graph_to_onnx, outline_to_onnx
 from stillhouse.runtime.target import Target, steady_latencies
 
 # Timings vary from one clock to the next, and the promise is "at least".
-_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.07, 1.04, 1.12
+_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.09, 1.05, 1.14
 _ATTEMPTS = 6
 # Where eight bits in every layer gain less, converting between layers would use up what some of them could gain.
 _INT8_PAYS = 1.25
+# A layer whose price is lower runs in int8 even where the speed does not call for it.
+_NEXT_TO_FREE = 0.02
 MACS = CostModel(multiple=2)
 # In MACs. Counting these as well favours fewer, wider layers, which train and run faster at the same MACs.
 _OVERHEADS = CostModel(element=10.0, call=5e4)
@@ -45,7 +47,8 @@ class Aim(Protocol):
 
     def confirm(self, means: Means) -> Confirmed | None: ...
 
-    def refusal(self) -> InputError: ...
+    def last_resort(self) -> Confirmed:
+        """The deepest cuts there are. Raises `InputError` if even they fall short."""
 
 
 def most_shrink(carver: Carver) -> float:
@@ -62,8 +65,8 @@ class SizeAim:
         self._offers: dict[Means, Offer] = {}
 
     def check(self) -> None:
-        if self.shrink > most_shrink(self.carver):
-            raise self.refusal()
+        if self.shrink > (most := most_shrink(self.carver)):
+            raise self._refusal(most)
 
     def foresee(self, means: Means) -> tuple[Offer, float]:
         if means not in self._offers:
@@ -73,15 +76,21 @@ class SizeAim:
     def confirm(self, means: Means) -> Confirmed | None:
         for slack in (1.0, 0.99, 0.9):
             offer = self.foresee(means)[0] if slack == 1 else self._offer(means, MACS, slack)
-            reached = self._whole / count_macs(self.carver.draft(offer.plan).without_refit(shapes_only=True))
-            if reached >= self.shrink:
+            if (reached := self._gain(offer)) >= self.shrink:
                 return Confirmed(offer, reached)
         return None
 
-    def refusal(self) -> InputError:
-        most = most_shrink(self.carver)
-        most = max(most if self.shrink > most else int(9 * self.shrink) / 10, 1.0)
-        return InputError(f"--shrink {self.shrink:g} is out of reach: the most for this teacher is {most}")
+    def last_resort(self) -> Confirmed:
+        offer = self.carver.smallest(MACS, Quantise.key)
+        if (reached := self._gain(offer)) < self.shrink:
+            raise self._refusal(int(10 * reached) / 10)
+        return Confirmed(offer, reached)
+
+    def _gain(self, offer: Offer) -> float:
+        return self._whole / count_macs(self.carver.draft(offer.plan).without_refit(shapes_only=True))
+
+    def _refusal(self, most: float) -> InputError:
+        return InputError(f"--shrink {self.shrink:g} is out of reach: the most for this teacher is {max(most, 1.0)}")
 
     def _offer(self, means: Means, costs: CostModel, slack: float) -> Offer:
         return self.carver.best(means.reshaping, slack * self._whole / self.shrink, costs, Quantise.key, MACS)
@@ -121,11 +130,8 @@ class SpeedAim:
 
     def check(self) -> None:
         """The smallest graph is timed only where the cost model leaves doubt."""
-        smallest = self.carver.smallest(self.costs, "" if True in self.precisions else Quantise.key)
-        if smallest.cost > 0.3 * self._allowed:
-            self._fastest = self.timer.speedup(self.carver.draft(smallest.plan))
-            if self.speedup * _ENOUGH_MARGIN > self._fastest:
-                raise self.refusal()
+        if self._smallest().cost > 0.3 * self._allowed:
+            self.last_resort()
 
     def foresee(self, means: Means) -> tuple[Offer, float]:
         # In steps, so that a small correction does not call for every plan to be made again.
@@ -159,11 +165,23 @@ class SpeedAim:
         )
         return mildest
 
-    def refusal(self) -> InputError:
-        safe = max(int(self._fastest / _MARGIN / _ENOUGH_MARGIN * 10) / 10, 1.0)
-        return InputError(
-            f"--speedup {self.speedup:g} is out of reach: the most for this teacher on this machine is {safe}"
-        )
+    def last_resort(self) -> Confirmed:
+        offer = self._smallest()
+        measured = self.timer.speedup(self.carver.draft(offer.plan))
+        if measured < self.speedup * _ENOUGH_MARGIN:
+            safe = max(int(max(measured, self._fastest) / _TOO_MUCH_MARGIN * 10) / 10, 1.0)
+            raise InputError(
+                f"--speedup {self.speedup:g} is out of reach: the most for this teacher on this machine is {safe}"
+            )
+        return Confirmed(offer, measured)
+
+    def _smallest(self) -> Offer:
+        return self.carver.smallest(self.costs, "" if True in self.precisions else Quantise.key)
 
     def _offer(self, means: Means, target: float) -> Offer:
-        return self.carver.best(means.reshaping, target, self.costs, "" if means.int8 else Quantise.key)
+        offer = self.carver.best(means.reshaping, target, self.costs, "" if means.int8 else Quantise.key)
+        prices = self.carver.errors[Quantise.key] if means.int8 else {}
+        free = {name: bits for name, each in prices.items() for bits, error in each.items() if error < _NEXT_TO_FREE}
+        return (
+            replace(offer, plan=offer.plan | {Quantise.key: free | offer.plan.get(Quantise.key, {})}) if free else offer
+        )

@@ -172,7 +172,7 @@ def _finished(teacher: Teacher, so_far: Gathered, context: Context) -> StandIns:
         sampler.synthesized.add(images[aside:].to(device), labels[aside:].to(device))
         judged = images[:aside]
     judged = with_moved_copies(real if len(real) else judged, _JUDGED)
-    made_up = len(sampler.arbitrary) + len(sampler.synthesized) if teacher.statistics and not sampler.far else 0
+    made_up = len(sampler.arbitrary) + len(sampler.synthesized) if teacher.statistics and not so_far.recentring else 0
     if not len(real) and not sampler.far:
         count = len(judged) // (1 + 3 * so_far.inverting)
         judged = torch.cat([judged, fused(min(count, 4 * schedule.batch), teacher.description.input_shape)])

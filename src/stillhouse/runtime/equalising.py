@@ -25,11 +25,11 @@ def equalised(graph: Graph, ranges: Ranges, layers: Collection[str]) -> tuple[Gr
         is_depthwise = weight.shape[:2] == (reader.args["groups"], 1)
         if (reader.args["groups"] > 1 and not is_depthwise) or first.ref("bias") not in (None, *tensors):
             continue
-        scale = _floored(torch.maximum(high, -low))
+        scale = _relative(torch.maximum(high, -low)).clamp_min(_LEAST_SHARE)
         # A depthwise filter has a scale of its own. Otherwise the burden is shared with the weights.
         if not is_depthwise:
             rows = weight / weight.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-20)
-            scale = (scale / _floored(rows.square().mean((0, 2, 3)).sqrt())).sqrt()
+            scale = (scale / _relative(rows.square().mean((0, 2, 3)).sqrt()).clamp_min(1e-3)).sqrt()
         for name in filter(None, (first.ref("weight"), first.ref("bias"))):
             tensors[name] = (tensors[name].movedim(0, -1) / scale).movedim(-1, 0)
         tensors[reader["weight"]] = weight * scale.view((-1, 1, 1, 1) if is_depthwise else (1, -1, 1, 1))
@@ -41,5 +41,5 @@ def _only(nodes: list[Node]) -> Node | None:
     return nodes[0] if len(nodes) == 1 else None
 
 
-def _floored(sizes: torch.Tensor) -> torch.Tensor:
-    return (sizes / sizes.mean().clamp_min(1e-20)).clamp_min(_LEAST_SHARE)
+def _relative(sizes: torch.Tensor) -> torch.Tensor:
+    return sizes / sizes.quantile(0.75).clamp_min(1e-3 * sizes.max() + 1e-20)
