@@ -40,6 +40,7 @@ class Examiner:
             "log_error": math.log(self.judge.expected(errors) + _FLOOR),
             "log_plain_error": math.log(errors.from_teacher + _FLOOR),
             "realism": realism,
+            "several_labels": float(self.description.multi_label),
             "blind": (1 - realism) * (self.distance is None),
         }
 

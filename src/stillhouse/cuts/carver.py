@@ -69,11 +69,17 @@ class Carver:
         return self._reshaped[reshaping]
 
     def best(
-        self, reshaping: Reshaping, target: float, costs: CostModel, without: str = "", measure: CostModel | None = None
+        self,
+        reshaping: Reshaping,
+        target: float,
+        costs: CostModel,
+        without: str = "",
+        measure: CostModel | None = None,
+        given: Plan | None = None,
     ) -> Offer:
         """The least error at a cost of `target` or, where nothing reaches that, the least cost."""
         errors = {key: each for key, each in self.errors.items() if key != without}
-        return self._plan(reshaping, errors, target, costs, measure)
+        return self._plan(reshaping, errors, target, costs, measure, given)
 
     def smallest(self, costs: CostModel, without: str = "") -> Offer:
         """The deepest cuts there are, whatever their error. Each kind waits for those before it."""
@@ -124,11 +130,12 @@ class Carver:
         target: float,
         costs: CostModel,
         measure: CostModel | None = None,
+        given: Plan | None = None,
     ) -> Offer:
         reshaped = self.reshaped(reshaping)
         assert reshaped is not None
         others = [cut for cut in self.cuts.values() if not cut.reshapes]
-        offer = Planner(reshaped[0].graph, reshaped[1], others, errors, costs).plan(target, measure)
+        offer = Planner(reshaped[0].graph, reshaped[1], others, errors, costs).plan(target, measure, given)
         made = {key: {at: depths[n - 1]} for (key, at, depths), n in zip(self._axes, reshaping, strict=True) if n}
         return replace(offer, plan=made | offer.plan)
 

@@ -32,14 +32,17 @@ class Planner:
         self.chosen: Plan = {key: {} for key in self.cuts}
         self.gone: set[str] = set()
 
-    def plan(self, target: float, measure: CostModel | None = None) -> Offer:
+    def plan(self, target: float, measure: CostModel | None = None, given: Plan | None = None) -> Offer:
         """Cuts that bring the cost to `target` or, failing that, as low as it goes. A planner makes one plan.
 
         With `measure`, the planner's own cost model chooses the cuts, and `measure` says when they are enough.
+        The cuts in `given` are made first, needed or not.
         """
         measure = measure or self.costs
+        self.chosen |= {key: dict(depths) for key, depths in (given or {}).items()}
         whole, own_whole = self._cost_of(self.nodes, measure), self._cost_of(self.nodes, self.costs)
-        excess, total_error = whole - target, 0.0
+        excess = whole - target
+        total_error = sum(self._error_so_far(key, place) for key, depths in self.chosen.items() for place in depths)
         offers = {move: list(self._offers(move)) for move in self.touched}
         while excess > 0:
             # Saving more than is still needed earns nothing.

@@ -179,9 +179,8 @@ class SpeedAim:
         return self.carver.smallest(self.costs, "" if True in self.precisions else Quantise.key)
 
     def _offer(self, means: Means, target: float) -> Offer:
-        offer = self.carver.best(means.reshaping, target, self.costs, "" if means.int8 else Quantise.key)
-        prices = self.carver.errors[Quantise.key] if means.int8 else {}
+        if not means.int8:
+            return self.carver.best(means.reshaping, target, self.costs, without=Quantise.key)
+        prices = self.carver.errors[Quantise.key]
         free = {name: bits for name, each in prices.items() for bits, error in each.items() if error < _NEXT_TO_FREE}
-        return (
-            replace(offer, plan=offer.plan | {Quantise.key: free | offer.plan.get(Quantise.key, {})}) if free else offer
-        )
+        return self.carver.best(means.reshaping, target, self.costs, given={Quantise.key: free})

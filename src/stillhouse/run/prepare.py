@@ -178,9 +178,12 @@ def _finished(teacher: Teacher, so_far: Gathered, context: Context) -> StandIns:
         judged = torch.cat([judged, fused(min(count, 4 * schedule.batch), teacher.description.input_shape)])
     trusted = sampler.own_share * bool(len(real))
     realism = trusted + (1 - trusted) * made_up**2 / (made_up**2 + _MANY**2)
-    held_out = HeldOut(
-        judged[torch.randperm(len(judged))], with_moved_copies(images[: 16 * schedule.batch], 0), realism
-    )
+    by_class = with_moved_copies(images[: 16 * schedule.batch], 0)
+    if len(real):
+        # Real images show a lost class best, so made-up ones serve only for the classes that those miss.
+        missed = images[~torch.isin(labels, sampler.own.labels.cpu())]
+        by_class = torch.cat([real, sampler.own.images[: 8 * schedule.batch].cpu(), missed, missed.roll(1, 3)])
+    held_out = HeldOut(judged[torch.randperm(len(judged))], by_class, realism)
 
     recentring, gap = Recentring(), None
     if teacher.statistics:

@@ -20,13 +20,14 @@ _RESHAPING = 0.3, 0.6
 _BLIND_RESHAPING, _BLIND_FITTED = 0.5, 3.0
 # What remains of the harm of fitted cuts after training on images like the real ones.
 _AFTER_TRAINING = 0.4
+_HOPELESS_FROM, _HOPELESS = 0.7, 3.0
 _WORST_IMAGE = 3.0
 _TRIAL_IMAGES = 64
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """In bytes. `images` choose among students. `by_class` were each made for one class, to show which are lost.
+    """In bytes. `images` choose among students. `by_class` span the classes, to show which are lost.
 
     `realism` is how far `images` and their like can be taken at their word, from 0 to 1.
     """
@@ -85,7 +86,9 @@ class Judge:
 
     def promise(self, from_guide: float, of_guide: float) -> float:
         """The same once it is trained, which mends fitted cuts better than it mends a smaller image."""
-        return self._blend(_AFTER_TRAINING * from_guide + of_guide, from_guide, of_guide)
+        # A guide whose error nears 1 knows nothing, and no training can start from there.
+        hopeless = max(of_guide - _HOPELESS_FROM, 0.0) * _HOPELESS
+        return self._blend(_AFTER_TRAINING * from_guide + of_guide, from_guide, of_guide) + hopeless
 
     def _blend(self, if_real: float, from_guide: float, of_guide: float) -> float:
         reshaping = _RESHAPING[0] * of_guide + _RESHAPING[1] * of_guide**2
