@@ -104,7 +104,7 @@ def clockless(monkeypatch):
     def start(timer, teacher, target):
         timer.macs, timer.corrections = count_macs(teacher), {}
 
-    def speedup(timer, draft):
+    def speedup(timer, draft, enough=None):
         graph = draft.without_refit(shapes_only=True)
         in_int8 = len(draft.int8_layers(graph)) / len(graph.layers())
         return (timer.macs / count_macs(graph)) ** 0.5 * (1 + 0.5 * in_int8)

@@ -1,7 +1,10 @@
 """Finds cuts that meet `--shrink` or `--speedup`, and confirms them on the real graph."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
+
+import onnx
 
 from stillhouse.cuts.carver import Carver, Reshaping
 from stillhouse.cuts.cost_model import CostModel
@@ -100,17 +103,25 @@ class Timer:
     """Times drafts against the teacher, and learns how far off the cost model is."""
 
     def __init__(self, teacher: Graph, target: Target) -> None:
-        self.target, self._teacher = target, target.runner(graph_to_onnx(teacher))
+        self.target, self._file = target, graph_to_onnx(teacher)
+        self._teacher = target.runner(self._file)
         # For float and for int8: the modelled cost that gives a speed-up, as a share of what it should be.
         self.corrections: dict[bool, float] = {}
 
     def correction(self, int8: bool) -> float:
         return self.corrections.get(int8, self.corrections.get(not int8, 0.8))
 
-    def speedup(self, draft: Draft) -> float:
+    def speedup(self, draft: Draft, enough: float = math.inf) -> float:
+        """Among many tries one is lucky, so a figure that is `enough` must hold a second time, in new sessions."""
         graph = draft.without_refit(shapes_only=True)
-        student = self.target.runner(outline_to_onnx(graph, draft.int8_layers(graph)))
-        teacher_seconds, student_seconds = steady_latencies([self._teacher, student], 0.3)
+        file = outline_to_onnx(graph, draft.int8_layers(graph))
+        if (first := self._ratio(file, 0.3)) < enough:
+            return first
+        self._teacher = self.target.runner(self._file)
+        return min(first, self._ratio(file, 0.6))
+
+    def _ratio(self, file: onnx.ModelProto, seconds: float) -> float:
+        teacher_seconds, student_seconds = steady_latencies([self._teacher, self.target.runner(file)], seconds)
         return teacher_seconds / student_seconds
 
     def int8_pays(self, carver: Carver) -> bool:
@@ -148,7 +159,7 @@ class SpeedAim:
             if offer.plan in tried:
                 break
             tried.append(offer.plan)
-            measured = self.timer.speedup(self.carver.draft(offer.plan))
+            measured = self.timer.speedup(self.carver.draft(offer.plan), self.speedup * _ENOUGH_MARGIN)
             self._fastest = max(self._fastest, measured)
             if measured >= self.speedup * _ENOUGH_MARGIN:
                 met.append(Confirmed(offer, measured))

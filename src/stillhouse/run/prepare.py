@@ -1,6 +1,7 @@
 """The first stage: the images that stand in for the real data."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 
 import torch
@@ -10,7 +11,7 @@ from stillhouse.images.augmentation import shift
 from stillhouse.images.bank import Bank
 from stillhouse.models.classifier import top_class
 from stillhouse.run.context import Context
-from stillhouse.run.schedule import Schedule, long_rounds
+from stillhouse.run.schedule import MOST_LONG_ROUNDS, Schedule, long_rounds
 from stillhouse.settings.options import GatheringOptions, SynthesisOptions
 from stillhouse.stand_ins.arbitrary import arbitrary_set, fused
 from stillhouse.stand_ins.balancing import ClassCounts
@@ -150,14 +151,18 @@ def _read(own: OwnImages, most: int, context: Context) -> Tensor:
 def _invert(teacher: Teacher, so_far: Gathered, context: Context) -> Gathered:
     """Every run has a long round or so, to be judged by. Where they are trained on, they take half the work."""
     schedule, sampler, classes = so_far.schedule, so_far.sampler, teacher.description.class_count
-    rounds, steps = long_rounds(schedule, (1 - sampler.own_share) * so_far.inverting)
+    need = (1 - sampler.own_share) * so_far.inverting
+    (rounds, steps), budget = long_rounds(schedule, need), context.budget
+    # The clock knows better than the schedule how many rounds fit.
+    rounds = MOST_LONG_ROUNDS if budget.seconds and need > 0.5 else rounds
     while len(so_far.inverted) < rounds:
+        began = budget.elapsed
         made = torch.cat([torch.zeros(0).long(), *(labels for _, labels in so_far.inverted)])
         order = (made.bincount(minlength=classes) + torch.rand(classes)).argsort()
         labels = order.repeat(-(-schedule.long_batch // classes))[: schedule.long_batch]
         images = invert(teacher, labels.to(context.hardware.device), steps).cpu()
         so_far = replace(so_far, inverted=(*so_far.inverted, (images, labels)))
-        if context.ranks.broadcast(lambda: context.budget.past(0.5)):
+        if context.ranks.broadcast(partial(budget.past, 0.55, after=budget.elapsed - began)):
             break
         context.carry_on(lambda: so_far)  # noqa: B023
     return so_far

@@ -22,7 +22,7 @@ FEWEST_STEPS = 20
 _MOST_BALANCED_BYTES = 1 << 30
 # Long rounds of synthesis: their least and greatest share of the work, and the cost of a step for one image.
 _LONG_SHARES, _LONG_COST = (0.06, 0.5), 4.0
-_USUAL_LONG_STEPS, _MOST_LONG_ROUNDS = 70, 10
+_USUAL_LONG_STEPS, MOST_LONG_ROUNDS = 70, 10
 _PREVIEW_WORK = 5000
 
 
@@ -58,7 +58,7 @@ def long_rounds(schedule: Schedule, need: float) -> tuple[int, int]:
     """How many, and the steps of each. `need` goes from 0, where they only serve to judge, to 1."""
     least, most = _LONG_SHARES
     steps = schedule.work * (least + need * (most - least)) / (schedule.long_batch * _LONG_COST)
-    rounds = _between(1, steps / _USUAL_LONG_STEPS + 0.5, _MOST_LONG_ROUNDS if need > 0.5 else 4)
+    rounds = _between(1, steps / _USUAL_LONG_STEPS + 0.5, MOST_LONG_ROUNDS if need > 0.5 else 4)
     return rounds, _between(8, steps / rounds, 1.5 * _USUAL_LONG_STEPS)
 
 
@@ -110,8 +110,8 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
         per_class=per_class,
         warm_rounds=warm_rounds,
         student_steps=settings.student_steps or max(round(steps / max(rounds * (1 - _WARM), 1)), 1),
-        carving_images=_between(min(4 * batch, 32), work / 600, 8 * batch),
-        priced_images=_between(min(2 * batch, 16), work / 1200, 4 * batch),
+        carving_images=_between(min(4 * batch, 32), work / 400, 8 * batch),
+        priced_images=_between(min(2 * batch, 16), work / 900, 4 * batch),
         tries=_between(1, work / 8000 + 1, 4),
         long_batch=min(batch, 16),
         work=round(work),

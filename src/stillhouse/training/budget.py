@@ -23,9 +23,9 @@ class Budget:
         """The clock goes on from the checkpoint: loading a second time is not charged."""
         self._started, self.training_began = time.monotonic() - state["elapsed"], state["training_began"]
 
-    def past(self, share: float) -> bool:
-        """Whether this share of a time budget is gone."""
-        return self.seconds is not None and self.elapsed >= share * self.seconds
+    def past(self, share: float, after: float = 0.0) -> bool:
+        """Whether this share of a time budget is gone, or will be `after` so many seconds."""
+        return self.seconds is not None and self.elapsed + after >= share * self.seconds
 
     def training_progress(self, step: int) -> float:
         """From 0 at the first training step to 1 at the budget's end."""
