@@ -19,7 +19,7 @@ from stillhouse.runtime.target import Target, steady_latencies
 
 # Timings vary from one clock to the next, and the promise is "at least".
 _MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.09, 1.05, 1.14
-_ATTEMPTS = 6
+_ATTEMPTS, _HOPE = 6, 0.05
 # Where eight bits in every layer gain less, converting between layers would use up what some of them could gain.
 _INT8_PAYS = 1.25
 # A layer whose price is lower runs in int8 even where the speed does not call for it.
@@ -105,11 +105,20 @@ class Timer:
     def __init__(self, teacher: Graph, target: Target) -> None:
         self.target, self._file = target, graph_to_onnx(teacher)
         self._teacher = target.runner(self._file)
-        # For float and for int8: the modelled cost that gives a speed-up, as a share of what it should be.
-        self.corrections: dict[bool, float] = {}
+        # The modelled cost that gave a speed-up, as a share of what it should have been.
+        self.corrections: dict[Means, float] = {}
 
-    def correction(self, int8: bool) -> float:
-        return self.corrections.get(int8, self.corrections.get(not int8, 0.8))
+    def correction(self, means: Means) -> float:
+        """That of the nearest means that was timed, and more hopeful further off, so that those get timed too."""
+
+        def steps(other: Means) -> int:
+            apart = sum(abs(a - b) for a, b in zip(means.reshaping, other.reshaping, strict=True))
+            return apart + (means.int8 != other.int8)
+
+        nearest = min(self.corrections, key=lambda other: (other.int8 != means.int8, steps(other)), default=None)
+        if nearest is None:
+            return 1.0
+        return min(self.corrections[nearest] * (1 + _HOPE * steps(nearest)), max(self.corrections[nearest], 1.0))
 
     def speedup(self, draft: Draft, enough: float = math.inf) -> float:
         """Among many tries one is lucky, so a figure that is `enough` must hold a second time, in new sessions."""
@@ -146,14 +155,14 @@ class SpeedAim:
 
     def foresee(self, means: Means) -> tuple[Offer, float]:
         # In steps, so that a small correction does not call for every plan to be made again.
-        target = self._allowed * max(round(self.timer.correction(means.int8) * 10), 1) / 10
+        target = self._allowed * max(round(self.timer.correction(means) * 20), 1) / 20
         if (means, target) not in self._offers:
             self._offers[means, target] = self._offer(means, target)
         return self._offers[means, target], self._offers[means, target].cost / target
 
     def confirm(self, means: Means) -> Confirmed | None:
         met: list[Confirmed] = []
-        target, tried = self._allowed * self.timer.correction(means.int8), []
+        target, tried = self._allowed * self.timer.correction(means), []
         for attempt in range(_ATTEMPTS):
             offer = self._offer(means, target)
             if offer.plan in tried:
@@ -171,9 +180,7 @@ class SpeedAim:
         if not met:
             return None
         mildest = min(met, key=lambda each: each.offer.error)
-        self.timer.corrections[means.int8] = (
-            mildest.offer.cost * mildest.gain / (self._allowed * self.speedup * _MARGIN)
-        )
+        self.timer.corrections[means] = mildest.offer.cost * mildest.gain / (self._allowed * self.speedup * _MARGIN)
         return mildest
 
     def last_resort(self) -> Confirmed:
