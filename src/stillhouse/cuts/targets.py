@@ -18,7 +18,7 @@ from stillhouse.runtime.onnx_file import graph_to_onnx, outline_to_onnx
 from stillhouse.runtime.target import Target, steady_latencies
 
 # Timings vary from one clock to the next, and the promise is "at least".
-_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.09, 1.05, 1.14
+_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.06, 1.03, 1.08
 _ATTEMPTS, _HOPE = 6, 0.05
 # Where eight bits in every layer gain less, converting between layers would use up what some of them could gain.
 _INT8_PAYS = 1.25
@@ -187,7 +187,7 @@ class SpeedAim:
         offer = self._smallest()
         measured = self.timer.speedup(self.carver.draft(offer.plan))
         if measured < self.speedup * _ENOUGH_MARGIN:
-            safe = max(int(max(measured, self._fastest) / _TOO_MUCH_MARGIN * 10) / 10, 1.0)
+            safe = max(int(max(measured, self._fastest) / _MARGIN**2 * 10) / 10, 1.0)
             raise InputError(
                 f"--speedup {self.speedup:g} is out of reach: the most for this teacher on this machine is {safe}"
             )
