@@ -178,13 +178,14 @@ def test_labels_beside_own_images_never_reach_the_run(teacher_flags, command, tm
     assert own["share"] > 0.3
 
 
-def test_a_diverged_run_saves_no_student(teacher_flags, command, tmp_path):
-    outcome = command(
-        "distill", *teacher_flags, "--shrink", 2, "--steps", 30, "--learning-rate", 1e4, "--out", tmp_path
-    )
+def test_a_diverged_run_ships_its_start_or_without_one_nothing(teacher_flags, files, command, tmp_path):
+    flags = [*teacher_flags, "--steps", 30, "--learning-rate", 1e4]
+    assert "Training diverged" in command("distill", *flags, "--shrink", 2, "--out", tmp_path / "carved").out
+    assert stillhouse.evaluate(tmp_path / "carved", files / "test.npz").top1 > 85
+    outcome = command("distill", *flags, f"--student={TEACHERS}:narrow", "--out", tmp_path / "named")
     assert outcome.status == 1
     assert "diverged" in outcome.err
-    assert not list(tmp_path.glob("student.*"))
+    assert not list(tmp_path.glob("named/student.*"))
 
 
 def test_the_authors_settings_load_and_run(teacher_flags, command, tmp_path):

@@ -165,6 +165,8 @@ def _earlier_plan(settings: Settings) -> tuple[dict[str, Any] | None, tuple[int,
         raise InputError(f"the plan in {settings.plan} is damaged") from error
     if plan is None and settings.student is None:
         raise InputError(f"{settings.plan} was not carved, so it has no cuts: give its --student as well")
+    if plan and settings.int8 is False:
+        plan["cuts"].pop("int8", None)
     if other and record["settings"]["plan"] is None:
         raise InputError(f"--plan {settings.plan} was made for another target: leave out {flag(other[0])}")
     return plan, batches

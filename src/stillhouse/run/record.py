@@ -102,7 +102,9 @@ def _notes(outcome: Outcome, settings: Settings, speedup: float) -> list[str]:
         notes.append(f"The budget left time for only {steps} training step(s): a longer one would do better.")
     if size := inner_size(outcome.trained.student.graph):
         notes.append(f"The student takes the teacher's images, and shrinks them to {size[0]}x{size[1]} itself.")
-    if steps and not outcome.trained.helped:
+    if steps and outcome.trained.errors[1] is None:
+        notes.append("Training diverged, so the start is what ships: try a lower --learning-rate.")
+    elif steps and not outcome.trained.helped:
         notes.append("Training did not beat the start on held-out images, so the start is what ships.")
     if (
         counts

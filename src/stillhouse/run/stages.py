@@ -65,6 +65,8 @@ def run_stages(
         if not context.ranks.leads:
             return None
         last_step = context.budget.elapsed - context.seconds.get("choosing", 0.0)
+        # For a speed, the planner has already said which layers gain by it.
+        quantise = bool(settings.int8) and not (settings.speedup or least)
         looks = 1 if least else max(len(proposal.tried), 1) + 1
-        assessment = assess(trained.student, stand_ins, examiner, target, bool(settings.int8), looks, context)
+        assessment = assess(trained.student, stand_ins, examiner, target, quantise, looks, context)
     return Outcome(stand_ins, proposal, trained, last_step, assessment)

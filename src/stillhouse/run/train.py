@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from stillhouse.assessment.verdicts import Examiner
 from stillhouse.cuts.sharing import start_from_teacher
 from stillhouse.cuts.students import Student
+from stillhouse.errors import DivergedError
 from stillhouse.graph.folding import with_bias
 from stillhouse.graph.structure import Graph
 from stillhouse.images.augmentation import shift
@@ -14,6 +15,7 @@ from stillhouse.run.prepare import StandIns
 from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.ranges import record_ranges
 from stillhouse.settings.options import LossOptions, SynthesisOptions, TrainingOptions
+from stillhouse.stand_ins.recentring import Recentring
 from stillhouse.stand_ins.synthesizer import Synthesizer
 from stillhouse.training.loop import History, Trainer
 from stillhouse.training.objective import Objective
@@ -28,7 +30,7 @@ class Trained:
 
     student: Student
     helped: bool
-    errors: tuple[float, float]
+    errors: tuple[float, float | None]
     history: History
     synthesized: Bank
 
@@ -43,7 +45,6 @@ def train(
     context: Context,
 ) -> Trained:
     context.enter("training")
-    recentring = stand_ins.recentring
     trainer = _trainer(start, stand_ins, examiner, synthesis, loss, training, context)
     if state := context.half_done():
         trainer.load_state_dict(state)
@@ -53,22 +54,31 @@ def train(
         context.step = trainer.history.step
         context.carry_on(trainer.state_dict)
 
-    objective, judge = trainer.objective, examiner.judge
-    is_done = trainer.history.starting_error < _NOTHING_TO_LEARN and not objective.aims_past_guide
-    if context.budget.steps or not is_done:
-        trainer.train(context.budget, after_step)
+    history, judge = trainer.history, examiner.judge
+    is_done = history.starting_error < _NOTHING_TO_LEARN and not trainer.objective.aims_past_guide
+    after = None
+    try:
+        if context.budget.steps or not is_done:
+            trainer.train(context.budget, after_step)
+            after = _as_trained(start, trainer, stand_ins.recentring)
+    except DivergedError:
+        if not start.trained:
+            raise
     context.enter("choosing")
-    graph, int8 = objective.student.to_graph(), start.int8
+    before_error, after_error = round(judge.expected(start.errors(judge)), 4), None
+    if after:
+        after_error = round(judge.expected(after.errors(judge)), 4)
+        if start.trained and not examiner.prefers(after, start, after_error < before_error):
+            after = None
+    return Trained(after or start, bool(after), (before_error, after_error), history, trainer.sampler.synthesized)
+
+
+def _as_trained(start: Student, trainer: Trainer, recentring: Recentring) -> Student:
+    graph, int8 = trainer.objective.student.to_graph(), start.int8
     if int8:
         int8 = Int8(int8.layers, record_ranges(graph, shift(trainer.sampler.sample(32)[0], flip=True)))
     graph = start_from_teacher(recentring.inverse().applied(graph, start.kept), start.graph, set(start.shared))
-    after = replace(start, graph=graph, int8=int8)
-    before_error, after_error = (judge.expected(each.errors(judge)) for each in (start, after))
-    helped = bool(trainer.history.step) and (
-        not start.trained or examiner.prefers(after, start, after_error < before_error)
-    )
-    errors = round(before_error, 4), round(after_error, 4)
-    return Trained(after if helped else start, helped, errors, trainer.history, trainer.sampler.synthesized)
+    return replace(start, graph=graph, int8=int8)
 
 
 def _trainer(

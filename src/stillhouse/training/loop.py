@@ -151,7 +151,7 @@ class Trainer:
     def _record(self) -> None:
         count, loss, error = self._sums.tolist()
         self._sums.zero_()
-        if count:
+        if count and math.isfinite(loss + error):
             self.history.curve.append((self.history.step, loss / count, error / count))
         if not math.isfinite(loss + error) or not torch.stack(torch._foreach_norm(self.parameters)).isfinite().all():
             raise self._diverged()
