@@ -58,7 +58,7 @@ def long_rounds(schedule: Schedule, need: float) -> tuple[int, int]:
     """How many, and the steps of each. `need` goes from 0, where they only serve to judge, to 1."""
     least, most = _LONG_SHARES
     steps = schedule.work * (least + need * (most - least)) / (schedule.long_batch * _LONG_COST)
-    rounds = _between(1, steps / _USUAL_LONG_STEPS + 0.5, MOST_LONG_ROUNDS if need > 0.5 else 4)
+    rounds = _between(1, steps / _USUAL_LONG_STEPS + 0.5, MOST_LONG_ROUNDS if need > 0.5 else 2)
     return rounds, _between(8, steps / rounds, 1.5 * _USUAL_LONG_STEPS)
 
 
