@@ -25,7 +25,9 @@ def fit(pairs: list[Pair]) -> dict[str, Any]:
     def residuals(weights: np.ndarray) -> np.ndarray:
         return np.concatenate([signals @ weights - truth, RIDGE * weights[1:]])
 
-    intercept, *weights = least_squares(residuals, np.zeros(len(names) + 1), loss="soft_l1", f_scale=0.5).x.round(4).tolist()
+    intercept, *weights = (
+        least_squares(residuals, np.zeros(len(names) + 1), loss="soft_l1", f_scale=0.5).x.round(4).tolist()
+    )
     return {"intercept": intercept, "weights": dict(zip(names, weights, strict=True))}
 
 
@@ -47,11 +49,23 @@ def fit_and_publish() -> None:
     )
     CALIBRATION_FILE.write_text(json.dumps(fit(pairs) | {"spread": spread}, indent=1) + "\n")
 
-    rows = [["Left out", "Pairs", "Mean error", "Inside the range", "Mean width", "Under 88, called good", "Over 97, called good"]]
+    rows = [
+        [
+            "Left out",
+            "Pairs",
+            "Mean error",
+            "Inside the range",
+            "Mean width",
+            "Under 88, called good",
+            "Over 97, called good",
+        ]
+    ]
     for domain in [*domains, "Each in turn"]:
         chosen = [pair for pair in pairs if domain == pair["domain"] or domain not in domains]
         calibrations = [without[pair["domain"]] | {"spread": spread} for pair in chosen]
-        guess, low, high = np.array([predicted(p["signals"], c, p["in_doubt"]) for p, c in zip(chosen, calibrations, strict=True)]).T
+        guess, low, high = np.array(
+            [predicted(p["signals"], c, p["in_doubt"]) for p, c in zip(chosen, calibrations, strict=True)]
+        ).T
         truth = np.array([pair["agreement"] for pair in chosen])
         good = np.array(list(map(verdict_for, guess, low, (pair["lost"] for pair in chosen)))) == "good"
         figures = [f"{np.abs(guess - truth).mean():.1f}", f"{np.mean(list(map(holds, chosen, calibrations))):.0%}"]

@@ -47,7 +47,7 @@ def test_an_image_that_is_trained_on_too_is_refused(teacher_flags, check, comman
 
 def test_too_few_images_for_the_target_are_refused_up_front(teacher_flags, check, command, tmp_path):
     flags = ["--check-images", check, "--target-agreement=99", "--out", tmp_path / "run"]
-    assert command("distill", *teacher_flags, *flags).refused("needs 299")
+    assert command("distill", *teacher_flags, *flags).refused("needs 321")
 
 
 def test_a_lower_target_gives_a_faster_student_and_each_is_met(trained, check, tmp_path):

@@ -74,6 +74,8 @@ def test_a_run_stopped_again_and_again_gives_the_same_weights(method, job, comma
             break
     assert outcome.status == 0, outcome.err
     assert weights(tmp_path / "stopped") == weights(tmp_path / "alone")
+    # Where the start ships, only the curve shows the training.
+    assert record_of(tmp_path / "stopped")["training"] == record_of(tmp_path / "alone")["training"]
     assert record_of(tmp_path / "stopped")["resumed_from_step"] > 4
     assert not (tmp_path / "stopped/.unfinished").exists()
 

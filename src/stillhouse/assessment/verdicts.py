@@ -1,12 +1,13 @@
 """Examines the file that would ship against the teacher at its full size: on check images, or else on stand-ins."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from stillhouse.assessment.check_images import exact_figure
+from stillhouse.assessment.check_images import TRAINED_LOOKS, exact_figure
 from stillhouse.assessment.classes import agreeing, by_class, lost
 from stillhouse.assessment.estimate import Estimate, Figure, predicted, stored_calibration, verdict_for
 from stillhouse.cuts.carving import Candidate
@@ -31,7 +32,7 @@ class Examiner:
         self._images = judge.held_out.by_class if check is None else check
         # In float32: the agreement that is stated must be the one that `evaluate` finds.
         network, hardware = judge.teacher.hardware.network(judge.teacher.graph, ()), judge.teacher.hardware
-        self._truth = _logits(network, [hardware.floats(chunk) for chunk in self._images.split(judge.batch)])
+        self._truth = _logits(network, map(hardware.floats, self._images.split(judge.batch)))
         self.doubts = self._doubts()
 
     def signals(self, errors: Errors) -> dict[str, float]:
@@ -44,7 +45,7 @@ class Examiner:
             "blind": (1 - realism) * (self.distance is None),
         }
 
-    def figure(self, student: Student, errors: Errors, looks: int = 1) -> Figure:
+    def figure(self, student: Student, errors: Errors, looks: float = 1) -> Figure:
         if self.check is None:
             return predicted(self.signals(errors), stored_calibration(), bool(self.doubts))
         same = agreeing(self._answers(student), self._truth, self.description)
@@ -61,11 +62,10 @@ class Examiner:
             return is_better_on_stand_ins
         if self.least is None:
             return self._error_on_check(trained) < self._error_on_check(start)
-        # The next test in the fixed order.
         same = agreeing(self._answers(trained), self._truth, self.description)
-        return is_better_on_stand_ins and exact_figure(int(same.sum()), len(same)).low >= self.least
+        return is_better_on_stand_ins and exact_figure(int(same.sum()), len(same), TRAINED_LOOKS).low >= self.least
 
-    def estimate(self, student: Student, looks: int = 1) -> Estimate:
+    def estimate(self, student: Student, looks: float = 1) -> Estimate:
         """`looks` is how many students the check images chose among."""
         answers = self._answers(student)
         if not answers.isfinite().all():
@@ -101,5 +101,5 @@ class Examiner:
 
 
 @torch.no_grad()
-def _logits(network: Network, batches: list[Tensor]) -> Tensor:
+def _logits(network: Network, batches: Iterable[Tensor]) -> Tensor:
     return torch.cat([network(batch) for batch in batches]).cpu()

@@ -29,7 +29,7 @@ def next_step(estimate: Estimate, teacher: str, settings: Settings, speedup: flo
             {"check_images": Path("IMAGES")},
         )
     elif settings.shrink:
-        advice, changes = "Try a milder cut", {"shrink": round(max(settings.shrink**0.7, 1.1), 1)}
+        advice, changes = "Try a milder cut", {"shrink": round(max(settings.shrink**0.7, 1.1), 1), "plan": None}
     elif settings.student:
         advice, changes = "Give it longer", {"budget": 4 * (settings.budget or 600), "steps": None}
     else:

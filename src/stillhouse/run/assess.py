@@ -40,7 +40,13 @@ class Assessment:
 
 
 def assess(
-    student: Student, stand_ins: StandIns, examiner: Examiner, target: Target, int8: bool, looks: int, context: Context
+    student: Student,
+    stand_ins: StandIns,
+    examiner: Examiner,
+    target: Target,
+    int8: bool,
+    looks: float,
+    context: Context,
 ) -> Assessment:
     """With `int8`, a float student is quantised now. Any check images have chosen among `looks` students."""
     context.enter("estimating")

@@ -36,7 +36,8 @@ _FEWEST_HELD_OUT, _JUDGED = 8, 32
 class Gathered:
     """The stand-ins so far. `own` counts the user's images: found, used and unreadable.
 
-    `inverted` has the images and classes of each long round. They are trained on if the run is `inverting`.
+    `is_fit` says that the arbitrary images are like the teacher's data. `inverted` has the
+    images and classes of each long round. They are trained on if the run is `inverting`.
     `generator` is what `rounds` of short ones left.
     """
 
@@ -46,6 +47,7 @@ class Gathered:
     own: dict[str, int]
     own_held_out: Tensor
     generator: Weights
+    is_fit: bool = False
     recentring: bool = False
     inverting: bool = False
     inverted: tuple[tuple[Tensor, Tensor], ...] = ()
@@ -108,15 +110,14 @@ def _gather(
 ) -> Gathered:
     shape, device, batch = teacher.description.input_shape, context.hardware.device, schedule.batch
     sampler = Sampler(Bank(1, shape, device), Bank(schedule.bank_capacity, shape, device), Bank(1, shape, device), 0.0)
-    pictures = _read(own, min(schedule.candidates, schedule.bank_capacity), context)
+    pictures = context.ranks.broadcast(lambda: _read(own, min(schedule.candidates, schedule.bank_capacity), context))
     tally = {"found": own.found, "used": own.used, "unreadable": own.unreadable}
     if not options.arbitrary:
         return Gathered(schedule, sampler, None, tally, pictures[:0], {})
     # Where images are synthesized too, the user's get a share of their own, so that a few are not lost.
     apart = synthesis.synthesis != "none"
-    may_move = options.recentre and bool(teacher.statistics)
-    found = context.ranks.broadcast(lambda: fitness(teacher, fused(2 * batch, shape), batch) if may_move else "good")
-    recentring = found != "good"
+    found = context.ranks.broadcast(lambda: teacher.statistics and fitness(teacher, fused(2 * batch, shape), batch))
+    recentring = options.recentre and found in ("dull", "far")
     inverting = recentring and synthesis.synthesis == "pixels"
     far = inverting and found == "far"
     images, labels, counts = arbitrary_set(
@@ -133,7 +134,7 @@ def _gather(
         aside = min(len(pictures) // 7, 4 * batch) if share >= _MOSTLY_OWN and len(pictures) >= 14 else 0
         bank = Bank.of(pictures[aside:], top_class(teacher.logits(pictures[aside:], batch)), device)
         sampler = replace(sampler, own=bank, own_share=share)
-    return Gathered(schedule, sampler, counts, tally, pictures[:aside], {}, recentring, inverting)
+    return Gathered(schedule, sampler, counts, tally, pictures[:aside], {}, found == "good", recentring, inverting)
 
 
 def _read(own: OwnImages, most: int, context: Context) -> Tensor:
@@ -177,7 +178,7 @@ def _finished(teacher: Teacher, so_far: Gathered, context: Context) -> StandIns:
         sampler.synthesized.add(images[aside:].to(device), labels[aside:].to(device))
         judged = images[:aside]
     judged = with_moved_copies(real if len(real) else judged, _JUDGED)
-    made_up = len(sampler.arbitrary) + len(sampler.synthesized) if teacher.statistics and not so_far.recentring else 0
+    made_up = len(sampler.arbitrary) + len(sampler.synthesized) if so_far.is_fit else 0
     if not len(real) and not sampler.far:
         count = len(judged) // (1 + 3 * so_far.inverting)
         judged = torch.cat([judged, fused(min(count, 4 * schedule.batch), teacher.description.input_shape)])

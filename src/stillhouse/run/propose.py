@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
+from stillhouse.assessment.check_images import LADDER_LOOKS
 from stillhouse.assessment.verdicts import Examiner
 from stillhouse.cuts.carving import Brief, Candidate, Carving
 from stillhouse.cuts.students import Student
@@ -67,7 +68,7 @@ def carving_on(brief: Brief, stand_ins: StandIns, examiner: Examiner) -> Carving
 
 
 def tried(candidate: Candidate, examiner: Examiner) -> Tried:
-    figure = examiner.figure(candidate.student, candidate.errors)
+    figure = examiner.figure(candidate.student, candidate.errors, LADDER_LOOKS if examiner.least else 1)
     return Tried(candidate.speedup and round(candidate.speedup, 2), *figure, candidate.student.cuts)
 
 
@@ -84,8 +85,6 @@ def ladder(carving: Carving, first: float, step: float, hurry: Callable[[], bool
         try:
             (candidate,) = carving.candidates(speedup, 1, hurry)
         except InputError:
-            if speedup == first:
-                raise
             return
         yield candidate
         if hurry():
@@ -104,5 +103,6 @@ def _fastest(carving: Carving, examiner: Examiner, agreement: float, hurry: Call
             best, chosen = candidate.student, len(rows) - 1
         if rows[-1].low < agreement:
             break
-    assert best is not None
+    if best is None:
+        raise InputError(f"no cuts make this teacher even {_FIRST_RUNG} times as fast on this machine")
     return Proposal(best, rows, chosen)

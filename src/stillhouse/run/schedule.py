@@ -51,7 +51,9 @@ def fitting_batch(teacher: Teacher) -> int:
     device = teacher.hardware.device
     on_gpu = device.type == "cuda"
     values = torch.cuda.get_device_properties(device).total_memory / 32 if on_gpu else 2e8
-    return 2 ** _between(1, log2(values / teacher.values_per_image), 8 if on_gpu else 5)
+    # Drawing and augmenting an image takes dozens of copies of it, however light the teacher.
+    each = max(teacher.values_per_image, 24 * prod(teacher.description.input_shape))
+    return 2 ** _between(1, log2(values / each), 8 if on_gpu else 5)
 
 
 def long_rounds(schedule: Schedule, need: float) -> tuple[int, int]:
@@ -99,10 +101,9 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
     steps = work * (1 - share) / (batch * TRAINING_COST)
     candidates = _between(4 * batch, work * (_CANDIDATES / 3 if share else _CANDIDATES), 2 * capacity)
     per_class = settings.per_class or _between(_FEWEST_PER_CLASS, candidates / 2 / classes + 1, capacity / classes)
-    if per_class * classes * prod(teacher.description.input_shape) > _MOST_BALANCED_BYTES:
-        most = _MOST_BALANCED_BYTES // (classes * prod(teacher.description.input_shape))
-        if settings.per_class:
-            raise InputError(f"--per-class {per_class} would take over 1 GB: the most for this teacher is {most}")
+    most = _MOST_BALANCED_BYTES // (classes * prod(teacher.description.input_shape))
+    if settings.per_class and per_class > most:
+        raise InputError(f"--per-class {per_class} would take over 1 GB: the most for this teacher is {most}")
     return Schedule(
         batch=batch,
         synthesis_batch=synthesis_batch,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from stillhouse.assessment.check_images import LADDER_LOOKS, TRAINED_LOOKS
 from stillhouse.assessment.verdicts import Examiner
 from stillhouse.cuts.carving import Brief
 from stillhouse.cuts.students import Student
@@ -67,6 +68,6 @@ def run_stages(
         last_step = context.budget.elapsed - context.seconds.get("choosing", 0.0)
         # For a speed, the planner has already said which layers gain by it.
         quantise = bool(settings.int8) and not (settings.speedup or least)
-        looks = 1 if least else max(len(proposal.tried), 1) + 1
+        looks = (TRAINED_LOOKS if trained.helped else LADDER_LOOKS) if least else max(len(proposal.tried), 1) + 1
         assessment = assess(trained.student, stand_ins, examiner, target, quantise, looks, context)
     return Outcome(stand_ins, proposal, trained, last_step, assessment)

@@ -91,10 +91,13 @@ def outline_to_onnx(graph: Graph, int8: Collection[str]) -> onnx.ModelProto:
 
 
 def graph_to_onnx(graph: Graph, opset: int = DEFAULT_OPSET, int8: Int8 | None = None) -> onnx.ModelProto:
+    # A layer that folds only now takes another name, and keeps that of its weight.
+    weights = {layer["weight"] for layer in graph.layers() if int8 and layer.name in int8.layers}
     graph = fold(graph)
     if int8 and int8.layers:
-        graph, ranges = equalised(graph, int8.ranges, int8.layers)
-        int8_writer = Int8Writer(graph, opset, Int8(int8.layers, ranges))
+        layers = [layer.name for layer in graph.layers() if layer.name in int8.layers or layer["weight"] in weights]
+        graph, ranges = equalised(graph, int8.ranges, layers)
+        int8_writer = Int8Writer(graph, opset, Int8(layers, ranges))
         for node in graph.nodes:
             int8_writer.write(node)
         return int8_writer.model()

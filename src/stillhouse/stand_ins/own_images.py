@@ -1,5 +1,6 @@
 """The user's own images."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from os import PathLike
@@ -14,6 +15,10 @@ from stillhouse.models.classifier import Description
 _MOST_TRIED = 200
 
 
+def digest(image: Tensor) -> bytes:
+    return hashlib.blake2b(image.contiguous().numpy()).digest()
+
+
 class OwnImages:
     """What `--images` names, or images in memory. They are read in a random order, and only as the run asks."""
 
@@ -21,6 +26,7 @@ class OwnImages:
         is_grey = description.input_shape[0] == 1
         self.sets: list[PictureSet] = [open_pictures(source, for_grey_model=is_grey) for source in sources]
         self.description = description
+        self.forbidden: set[bytes] = set()  # The digests of the check images.
         self.found, self.used, self.unreadable = sum(map(len, self.sets)), 0, 0
         for source, pictures in zip(sources, self.sets, strict=True):
             self._check_readable(pictures, f" in {source}" if isinstance(source, str | PathLike) else "")
@@ -51,5 +57,7 @@ class OwnImages:
                 except InputError:
                     self.unreadable += 1
                 else:
+                    if self.forbidden and digest(image) in self.forbidden:
+                        raise InputError("some --check-images are in --images too: a check needs images not trained on")
                     self.used += 1
                     yield image
