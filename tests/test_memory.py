@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 RUN = """
@@ -13,7 +15,8 @@ def layer(inputs, outputs, stride):
     return nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()
 
 pooled = nn.AdaptiveAvgPool2d(1), nn.Flatten()
-stillhouse.distill(nn.Sequential({layers}), input_shape=(3, {side}, {side}), mean=0, std=1, shrink=1.2, steps=1, out={out!r})
+teacher = nn.Sequential({layers})
+stillhouse.distill(teacher, input_shape=(3, {side}, {side}), mean=0, std=1, shrink=1.2, steps=1, out={out!r})
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
@@ -36,3 +39,8 @@ def test_a_run_stays_under_four_gigabytes(side, layers, tmp_path):
 def test_a_balanced_set_that_would_not_fit_is_refused(teacher_flags, command, tmp_path):
     outcome = command("distill", *teacher_flags, "--shrink=2", "--per-class=100000000", "--out", tmp_path)
     assert outcome.refused("the most for this teacher is 349525")
+
+
+def test_a_teacher_that_would_not_fit_the_machine_is_refused(teacher_flags, command, monkeypatch, tmp_path):
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=10**9))
+    assert command("distill", *teacher_flags, "--shrink=2", "--out", tmp_path).refused("GB of memory")

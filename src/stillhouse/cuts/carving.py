@@ -79,7 +79,7 @@ class Carving:
         """`images` are bytes. The cuts are priced on so many of them, and refitted on all."""
         self.brief, self.recentring, self.images, self.judge = brief, judge.recentring, images, judge
         self.carver = brief.carver(self.recentring.applied(brief.folded))
-        self.carver.price(images[:priced], judge.batch)
+        self.carver.price(images[:priced], max(judge.batch // 2, 1))
         self._search = Search(self.carver, judge, self._error_of_guide)
 
     def candidates(self, speedup: float | None, tries: int, hurry: Callable[[], bool]) -> list[Candidate]:

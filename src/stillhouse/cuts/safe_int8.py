@@ -34,7 +34,7 @@ def safe_int8(graph: Graph, images: Tensor, batch: int, multi_label: bool) -> In
     if is_safe(layers):
         return Int8(layers, ranges)
     carver = Carver(graph, [Quantise])
-    carver.price(shown, batch)
+    carver.price(shown, max(batch // 2, 1))
     layers.sort(key=lambda name: sum(carver.errors[Quantise.key][name].values()))
     fewer = [layers[: max(round(share * len(layers)), 1)] for share in _SHARES]
     return Int8(next(filter(is_safe, fewer), fewer[-1]), ranges)

@@ -189,7 +189,7 @@ def _finished(teacher: Teacher, so_far: Gathered, context: Context) -> StandIns:
         # Real images show a lost class best, so made-up ones serve only for the classes that those miss.
         missed = images[~torch.isin(labels, sampler.own.labels.cpu())]
         by_class = torch.cat([real, sampler.own.images[: 8 * schedule.batch].cpu(), missed, missed.roll(1, 3)])
-    held_out = HeldOut(judged[torch.randperm(len(judged))], by_class, realism)
+    held_out = HeldOut(judged[torch.randperm(len(judged))], by_class, realism, by_class[:64] if len(real) else None)
 
     recentring, gap = Recentring(), None
     if teacher.statistics:

@@ -6,6 +6,7 @@ from math import log2, prod
 import torch
 
 from stillhouse.errors import InputError
+from stillhouse.limits import check_memory
 from stillhouse.progress import clock
 from stillhouse.settings.options import Settings
 from stillhouse.stand_ins.teacher import Teacher
@@ -19,6 +20,8 @@ _WARM, _CANDIDATES = 0.25, 0.12
 # With many classes most stay empty, and one image of each of the rest would throw nearly all the candidates away.
 _FEWEST_PER_CLASS = 4
 FEWEST_STEPS = 20
+# At the smallest batch, for each value that the teacher computes for one image.
+_BYTES_A_VALUE = 16
 _MOST_BALANCED_BYTES = 1 << 30
 # Long rounds of synthesis: their least and greatest share of the work, and the cost of a step for one image.
 _LONG_SHARES, _LONG_COST = (0.06, 0.5), 4.0
@@ -50,9 +53,11 @@ def fitting_batch(teacher: Teacher) -> int:
     """What suits the device, or less where the teacher's activations would crowd its memory."""
     device = teacher.hardware.device
     on_gpu = device.type == "cuda"
-    values = torch.cuda.get_device_properties(device).total_memory / 32 if on_gpu else 2e8
+    values = torch.cuda.get_device_properties(device).total_memory / 16 if on_gpu else 6e8
+    if not on_gpu:
+        check_memory(_BYTES_A_VALUE * teacher.values_per_image)
     # Drawing and augmenting an image takes dozens of copies of it, however light the teacher.
-    each = max(teacher.values_per_image, 24 * prod(teacher.description.input_shape))
+    each = max(teacher.values_per_image, 72 * prod(teacher.description.input_shape))
     return 2 ** _between(1, log2(values / each), 8 if on_gpu else 5)
 
 
@@ -111,7 +116,7 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
         per_class=per_class,
         warm_rounds=warm_rounds,
         student_steps=settings.student_steps or max(round(steps / max(rounds * (1 - _WARM), 1)), 1),
-        carving_images=_between(min(4 * batch, 32), work / 400, 8 * batch),
+        carving_images=_between(min(4 * batch, 32), work / 400, (8 if batch >= 32 else 4) * batch),
         priced_images=_between(min(2 * batch, 16), work / 900, 4 * batch),
         tries=_between(1, work / 8000 + 1, 4),
         long_batch=min(batch, 16),

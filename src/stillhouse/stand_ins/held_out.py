@@ -35,6 +35,7 @@ class HeldOut:
     images: Tensor
     by_class: Tensor
     realism: float
+    yardstick: Tensor | None = None  # More like `images`, where those are too few to show how the answers vary.
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,13 @@ class Judge:
     def __init__(self, teacher: Teacher, held_out: HeldOut, recentring: Recentring, batch: int) -> None:
         self.teacher, self.held_out, self.recentring, self.batch = teacher, held_out, recentring, batch
         self.truth = self._recentred_truth = teacher.logits(held_out.images, batch).cpu()
+        self._usual = self.truth if held_out.yardstick is None else teacher.logits(held_out.yardstick, batch).cpu()
         if recentring.affines:
             self._recentred_truth = self._logits(recentring.applied(teacher.graph), held_out.images)
 
     def error_of_guide(self, guide: Graph) -> float:
         logits = self._logits(guide, self.held_out.images[:_TRIAL_IMAGES])
-        return self._error(logits, self.truth[:_TRIAL_IMAGES], self.truth)
+        return self._error(logits, self.truth[:_TRIAL_IMAGES], self._usual)
 
     def errors(self, graph: Graph, kept: Kept, int8: Int8 | None, guide: Graph | None) -> Errors:
         """Of the file that would ship. Beside its guide both are re-centred, as on real images they need not be."""
@@ -75,8 +77,8 @@ class Judge:
             recentred = file_logits(graph_to_onnx(moved(graph, kept), int8=int8), images)
         guided = self._recentred_truth if guide is None else self._logits(moved(guide), images)
         return Errors(
-            self._error(shipped, self.truth, self.truth),
-            self._error(recentred, guided, self._recentred_truth),
+            self._error(shipped, self.truth, self._usual),
+            self._error(recentred, guided, self._recentred_truth if self.recentring.affines else self._usual),
             0.0 if guide is None else self.error_of_guide(guide),
         )
 
