@@ -28,7 +28,7 @@ def check_memory(working: int) -> None:
     needed, most = working + 10**9, min(psutil.virtual_memory().total, int(cap) if cap.isdecimal() else 2**63)
     if needed > most:
         raise InputError(
-            f"this teacher needs about {needed / 1e9:.1f} GB of memory at its image size, and there are {most / 1e9:.1f}"
+            f"this teacher needs about {needed / 1e9:.1f} GB of memory, and there are only {most / 1e9:.1f}"
         )
 
 

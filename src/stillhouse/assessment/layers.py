@@ -29,8 +29,8 @@ def _size(graph: Graph, tensor: str) -> str:
 
 
 def layer_changes(teacher: Graph, start: Student) -> list[LayerChange]:
-    student, rows, eight_bit = fold(start.graph) if start.int8 and not start.plan else start.graph, [], set()
-    eight_bit.update(start.int8.layers if start.int8 else ())
+    student, rows = fold(start.graph) if start.int8 and not start.plan else start.graph, []
+    eight_bit = set(start.int8.layers if start.int8 else ())
     for layer in (teacher if start.plan else student).layers():
         weight, narrow = layer["weight"], f"{layer['weight']}#narrow"
         before, after = _size(teacher, weight), _size(student, weight)

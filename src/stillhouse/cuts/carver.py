@@ -50,7 +50,7 @@ class Carver:
     def price(self, images: Tensor, batch: int) -> None:
         """`images` are bytes."""
         sites = {key: cut.sites() for key, cut in self.cuts.items()}
-        every = {(key, name): site for key, own in sites.items() for name, site in own.items()}
+        every: dict[Any, Any] = {(key, name): site for key, own in sites.items() for name, site in own.items()}
         measured = measure(self.graph, images, every, batch)
         for key, cut in self.cuts.items():
             self.errors[key] = cut.price({name: measured[key, name] for name in sites[key]})

@@ -43,7 +43,9 @@ class Confirmed:
 
 
 class Aim(Protocol):
-    precisions: tuple[bool, ...]  # The values of `Means.int8` that are worth trying.
+    @property
+    def precisions(self) -> tuple[bool, ...]:
+        """The values of `Means.int8` that are worth trying."""
 
     def foresee(self, means: Means) -> tuple[Offer, float]:
         """By the cost model alone: the plan, and its cost as a multiple of what is allowed."""

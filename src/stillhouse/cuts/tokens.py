@@ -44,7 +44,7 @@ class Tokens(Cut):
 
     def apply(self, draft: Draft, depths: Depths) -> Draft | None:
         graph = _with_fewer_tokens(draft.graph, self.blocks, self.leading, depths[_TOKENS])
-        return graph and replace(draft, graph=graph, reference=graph)
+        return replace(draft, graph=graph, reference=graph) if graph else None
 
     def describe(self, depths: Depths) -> str:
         kept = depths[_TOKENS]

@@ -105,7 +105,7 @@ def _trainer(
     statistics = graph.tensors.keys() - graph.learned if start.trained else set()
     network = hardware.network(graph, {*start.shared, *statistics})
     realism = stand_ins.held_out.realism
-    objective = Objective(network, graph, teacher, loss, sample, guide and teacher.with_graph(guide), realism)
+    objective = Objective(network, graph, teacher, loss, sample, teacher.with_graph(guide) if guide else None, realism)
     tensors = network.named_tensors()
     scaled = [
         (tensors[each.weight], tensors[each.bias], each)

@@ -16,7 +16,7 @@ _MOST_TRIED = 200
 
 
 def digest(image: Tensor) -> bytes:
-    return hashlib.blake2b(image.contiguous().numpy()).digest()
+    return hashlib.blake2b(image.contiguous().numpy().tobytes()).digest()
 
 
 class OwnImages:

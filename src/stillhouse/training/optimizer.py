@@ -69,7 +69,7 @@ class RelativeMuon(torch.optim.Optimizer):
         )
         if group["weight_decay"]:
             torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-        alike, updates = defaultdict(list), {}
+        alike, updates = defaultdict(list), dict[Any, Tensor]()
         for parameter in filter(_is_matrix, parameters):
             alike[parameter.shape].append(parameter)
         for matrices in alike.values():
