@@ -18,7 +18,7 @@ import stillhouse
 from jobs import DATA, WORK, alone
 from own_teachers import OWN, fine_tune
 from rival import Rival
-from tables import load_results, publish, rivals_best, save_result
+from tables import estimate_of, load_results, publish, rivals_best, save_result
 
 JOBS = ("solar", "clothes", "hands", "hands-mobile", *OWN)
 # Each line's speed, as a multiple of the rival's best.
@@ -94,9 +94,7 @@ def measure(name: str, line: str, rival: Rival, to_beat: float, options: dict[st
         "start_lost": lost[1],
         "agreement": round(100 * float(np.mean(ours == truth)), 1),
         "start_agreement": round(100 * float(np.mean(start == truth)), 1),
-        "estimate": [record["estimate"][key] for key in ("low", "agreement", "high")],
-        "verdict": record["estimate"]["verdict"],
-        "signals": record["estimate"]["signals"],
+        "estimate": estimate_of(record),
         "cuts": record["cuts"],
         "seconds": record["seconds"],
         "steps": record["training"]["steps"],

@@ -14,7 +14,7 @@ from typing import Any
 import stillhouse
 from baselines import BASELINES, run_baseline
 from jobs import JOBS, WORK, Job, alone, prepare, seconds_per_pass
-from tables import publish, save_result
+from tables import estimate_of, publish, save_result
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
@@ -41,8 +41,7 @@ def measure(name: str, variant: str, options: dict[str, Any]) -> dict[str, Any]:
         "teacher_top1": scores.teacher_top1,
         "top1": scores.top1,
         "agreement": scores.agreement,
-        "estimate": [record["estimate"][key] for key in ("low", "agreement", "high")],
-        "verdict": record["estimate"]["verdict"],
+        "estimate": estimate_of(record),
         "seconds": record["seconds"],
         "steps": record["training"]["steps"],
     }

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from jobs import HERE, WORK
+from stillhouse.assessment.estimate import predicted, stored_calibration, verdict_for
 
 RESULTS, DOCS = HERE / "results.json", HERE.parent / "docs"
 MOST_LOST = 2.0
@@ -34,6 +35,18 @@ def save_result(result: Result) -> None:
     with FileLock(WORK / "results.lock"):
         results = sorted({_key(each): each for each in [*load_results(), result]}.values(), key=_key)
         RESULTS.write_text("[\n" + ",\n".join(map(json.dumps, results)) + "\n]\n")
+
+
+def estimate_of(record: Result) -> Result:
+    """The signals, so that the table follows the calibration when that is fitted again."""
+    found = record["estimate"]
+    measured = [found[key] for key in ("agreement", "low", "high")] if found["source"] == "check-images" else None
+    return {
+        "signals": found["signals"],
+        "in_doubt": bool(found["doubts"]),
+        "lost": bool(found["lost_classes"]),
+        "measured": measured,
+    }
 
 
 def rivals_best(points: list[Result]) -> Result:
@@ -85,11 +98,18 @@ def publish() -> None:
     heads = ["Job", "Variant", "Seed", "Passes", "Teacher", "Before training", "Student", "Fewer MACs", "Faster"]
     write_table("benchmarks.md", "jobs", [heads, *(_other_row(run) for run in results if "rival" not in run)])
     estimates = [["Job", "Line", "Verdict", "Estimate", "True agreement"]]
-    for run in (run for run in results if "verdict" in run):
-        low, guess, high = run["estimate"]
+    for run in (run for run in results if "estimate" in run):
+        seen = run["estimate"]
+        guess, low, high = seen["measured"] or predicted(seen["signals"], stored_calibration(), seen["in_doubt"])
         line = LINES.get(run["variant"], run["variant"])
         estimates.append(
-            [f"`{run['job']}`", line, run["verdict"], f"{guess} ({low} to {high})", f"{run['agreement']:.1f}"]
+            [
+                f"`{run['job']}`",
+                line,
+                verdict_for(guess, low, seen["lost"]),
+                f"{guess} ({low} to {high})",
+                f"{run['agreement']:.1f}",
+            ]
         )
     write_table("estimate.md", "benchmarks", estimates)
     if field:

@@ -61,7 +61,7 @@ def test_the_examples_run(page, project, finished, command):
 
 
 def test_every_option_is_in_the_manual():
-    documented = set(re.findall(r"--[a-z-]+", (ROOT / "docs/options.md").read_text(encoding="utf-8")))
+    documented = set(re.findall(r"--[a-z0-9-]+", (ROOT / "docs/options.md").read_text(encoding="utf-8")))
     assert {flag(name) for name in Settings.model_fields} <= documented
 
 

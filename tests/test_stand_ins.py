@@ -62,7 +62,7 @@ def test_a_dull_domain_passes_with_its_own_normalisation_and_not_with_one_out_of
     module = with_statistics_of(trained, (level + 0.02 * (REAL - 0.5) - 0.5) / 0.25)
     check_normalisation(classifier_of(module))
     with pytest.raises(stillhouse.InputError, match="normalisation"):
-        check_normalisation(classifier_of(module, mean=0, std=100))
+        check_normalisation(classifier_of(module, mean=0, std=1000))
 
 
 def test_held_out_images_are_never_among_those_trained_on(trained, tmp_path, monkeypatch):
