@@ -96,7 +96,6 @@ SUBJECTS = {
     "pairs": Subject("Several labels", made_to_order(domains.pairs_of_clothes, 700, "sigmoid"), 50_000, _SMALL),
     "resnet18": Subject("ImageNet", imagenet("timm:resnet18.a1_in1k"), 8_000, (4, 6, 9)),
     "solar": Subject("Solar cells", field("solar"), 12_000, (2, 5, 9, 15)),
-    "clothes": Subject("Clothes", field("clothes"), 6_000, (4, 7)),
     "hands": Subject("Hands", field("hands"), 5_000, (2.2, 3.3, 5, 7)),
     "hands-mobile": Subject("Hands", field("hands-mobile"), 30_000, (1.2, 1.5, 1.8, 2.4)),
 }

@@ -44,11 +44,7 @@ class Quantise(Cut):
         return dict.fromkeys(stored, _BITS)
 
     def describe(self, depths: Depths) -> str:
-        return (
-            "int8 in every layer"
-            if len(depths) == len(self.layers)
-            else f"int8 in {len(depths)} of {len(self.layers)} layers"
-        )
+        return "int8 in every layer" if len(depths) == len(self.layers) else f"int8 in {len(depths)} layer(s)"
 
 
 def _in_int8(layer: Node, values: Mapping[str, Tensor]) -> Tensor:
