@@ -18,7 +18,7 @@ from stillhouse.runtime.onnx_file import graph_to_onnx, outline_to_onnx
 from stillhouse.runtime.target import Target, steady_latencies
 
 # Timings vary from one clock to the next, and the promise is "at least".
-_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.06, 1.03, 1.08
+_MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.08, 1.05, 1.11
 _ATTEMPTS, _HOPE = 6, 0.05
 # Where eight bits in every layer gain less, converting between layers would use up what some of them could gain.
 _INT8_PAYS = 1.25
