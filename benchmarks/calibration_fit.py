@@ -1,6 +1,7 @@
 """Fits the estimate to measured pairs, and says how well it does on a domain that it has not seen."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from scipy.optimize import least_squares
 from scipy.special import logit
 
 from jobs import HERE
-from stillhouse.assessment.estimate import CALIBRATION_FILE, predicted, verdict_for
+from stillhouse.assessment.estimate import CALIBRATION_FILE, Figure, predicted, verdict_for
 from tables import write_table
 
 PAIRS = HERE / "calibration-pairs.json"
@@ -41,13 +42,23 @@ def fit_and_publish() -> None:
     pairs = json.loads(PAIRS.read_text())
     domains = list(dict.fromkeys(pair["domain"] for pair in pairs))
     without = {domain: fit([pair for pair in pairs if pair["domain"] != domain]) for domain in domains}
-    # The range is as wide as the errors on domains left out demand.
-    spread = next(
-        round(spread, 2)
-        for spread in np.arange(0.01, 10, 0.01).tolist()
-        if np.mean([holds(pair, without[pair["domain"]] | {"spread": spread}) for pair in pairs]) >= COVERAGE
-    )
-    CALIBRATION_FILE.write_text(json.dumps(fit(pairs) | {"spread": spread}, indent=1) + "\n")
+    # Each end of the range is as far out as the errors on domains left out demand. The one domain with several labels
+    # cannot be foretold without itself, so it has no say.
+    judged = [pair for pair in pairs if not pair["signals"]["several_labels"]]
+
+    def reach(holds_at: Callable[[Pair, Figure], bool]) -> float:
+        for width in np.arange(0.01, 10, 0.01).round(2).tolist():
+            ends = {"below": width, "above": width}
+            figures = [predicted(p["signals"], without[p["domain"]] | ends, p["in_doubt"]) for p in judged]
+            if np.mean(list(map(holds_at, judged, figures))) >= (1 + COVERAGE) / 2:
+                break
+        return width
+
+    ends = {
+        "below": reach(lambda pair, figure: pair["agreement"] >= figure.low),
+        "above": reach(lambda pair, figure: pair["agreement"] <= figure.high + 0.5),
+    }
+    CALIBRATION_FILE.write_text(json.dumps(fit(pairs) | ends, indent=1) + "\n")
 
     rows = [
         [
@@ -62,7 +73,7 @@ def fit_and_publish() -> None:
     ]
     for domain in [*domains, "Each in turn"]:
         chosen = [pair for pair in pairs if domain == pair["domain"] or domain not in domains]
-        calibrations = [without[pair["domain"]] | {"spread": spread} for pair in chosen]
+        calibrations = [without[pair["domain"]] | ends for pair in chosen]
         guess, low, high = np.array(
             [predicted(p["signals"], c, p["in_doubt"]) for p, c in zip(chosen, calibrations, strict=True)]
         ).T

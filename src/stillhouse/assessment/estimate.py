@@ -61,8 +61,9 @@ def stored_calibration() -> dict[str, Any]:
 
 def predicted(signals: dict[str, float], calibration: dict[str, Any], in_doubt: bool = False) -> Figure:
     log_odds = calibration["intercept"] + sum(weight * signals[name] for name, weight in calibration["weights"].items())
-    spread = calibration["spread"] * (_WIDER_IN_DOUBT if in_doubt else 1)
-    return Figure(*(round(100 / (1 + math.exp(-log_odds - side * spread)), 1) for side in (0, -1, 1)))
+    wider = _WIDER_IN_DOUBT if in_doubt else 1
+    offsets = 0, -wider * calibration["below"], wider * calibration["above"]
+    return Figure(*(round(100 / (1 + math.exp(-log_odds - offset)), 1) for offset in offsets))
 
 
 def verdict_for(agreement: float, low: float, has_lost_classes: bool = False) -> Verdict:

@@ -36,14 +36,8 @@ class Examiner:
         self.doubts = self._doubts()
 
     def signals(self, errors: Errors) -> dict[str, float]:
-        realism = self.judge.held_out.realism
-        return {
-            "log_error": math.log(self.judge.expected(errors) + _FLOOR),
-            "log_plain_error": math.log(errors.from_teacher + _FLOOR),
-            "realism": realism,
-            "several_labels": float(self.description.multi_label),
-            "blind": (1 - realism) * (self.distance is None),
-        }
+        error = self.judge.expected(errors)
+        return {"log_error": math.log(error + _FLOOR), "several_labels": float(self.description.multi_label)}
 
     def figure(self, student: Student, errors: Errors, looks: float = 1) -> Figure:
         if self.check is None:
