@@ -18,7 +18,7 @@ import stillhouse
 from jobs import DATA, WORK, alone
 from own_teachers import OWN, fine_tune
 from rival import Rival
-from tables import estimate_of, load_results, publish, rivals_best, save_result
+from tables import estimate_of, publish, rivals_best, save_result
 
 JOBS = ("solar", "clothes", "hands", "hands-mobile", *OWN)
 # Each line's speed, as a multiple of the rival's best.
@@ -119,16 +119,12 @@ def main() -> None:
     parser.add_argument("--line", nargs="*", choices=LINES, default=["no-images"])
     parser.add_argument("--passes", type=int, default=PASSES)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--retime", action="store_true", help="only time the kept students and the rival again")
     arguments = parser.parse_args()
     for name in arguments.jobs:
         rival = rival_of(name)
         points = rival.measure()
         print(name, points, flush=True)
-        for run in (run for run in load_results() if arguments.retime and run["job"] == name):
-            file = WORK / "runs" / f"{name}-{run['variant']}" / "student.onnx"
-            save_result(run | {"rival": points, "speedup": rival.speedups([file])[0]})
-        for line in () if arguments.retime else arguments.line:
+        for line in arguments.line:
             budget = max(round(arguments.passes * alone(seconds_per_pass, name)), LEAST_SECONDS)
             result = {"job": name, "variant": line, "passes": arguments.passes, "seed": arguments.seed}
             result |= {"budget": budget, "cores": torch.get_num_threads(), "teacher_top1": rival.teacher.top1}

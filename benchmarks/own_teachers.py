@@ -1,4 +1,4 @@
-"""Fine-tunes two more field teachers, from other backbones, on a field job's 200 images, model-labelled by its own."""
+"""Fine-tunes a field teacher from another backbone, on a field job's 200 images, model-labelled by its own."""
 
 import sys
 
@@ -15,7 +15,6 @@ from stillhouse.images.augmentation import recolour, shift
 # The backbone, the field job whose images it learns, and its image size.
 OWN = {
     "hands-efficientnet": ("efficientnet_b0.ra_in1k", "hands", 160),
-    "clothes-convnext": ("convnext_tiny.in12k_ft_in1k", "clothes", 128),
 }
 BATCH, STEPS = 20, 60
 
@@ -34,10 +33,8 @@ def fine_tune(name: str) -> None:
     head = list(model.get_classifier().parameters())
     torch.nn.init.zeros_(head[0])
     rest = [each for each in model.parameters() if all(each is not other for other in head)]
-    has_batch_norm = any(isinstance(each, torch.nn.BatchNorm2d) for each in model.modules())
-    rates = [1e-3 if has_batch_norm else 5e-5, 5e-3]
     optimizer = torch.optim.AdamW([{"params": rest}, {"params": head}])
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rates, STEPS)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [1e-3, 5e-3], STEPS)
     for _ in range(STEPS):
         chosen = torch.randperm(len(images))[:BATCH]
         batch = hardware.floats((recolour(shift(images[chosen] / 255, flip=False), 0.2) - mean) / std)
