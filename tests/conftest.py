@@ -1,4 +1,5 @@
 import json
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from stillhouse.cuts.cost_model import CostModel
 from stillhouse.graph.cost import count_macs
 from stillhouse.graph.hardware import choose_hardware
 from stillhouse.models.loading import load_teacher
+from stillhouse.run import context
+from stillhouse.run.folder import RunFolder
 from stillhouse.runtime.sessions import open_session
 from stillhouse.settings.options import TeacherOptions
 from stillhouse.stand_ins.teacher import Teacher
@@ -46,6 +49,22 @@ def classifier_of(module, **options):
 
 def record_of(run):
     return json.loads((run / "run.json").read_text())
+
+
+@contextmanager
+def interrupted_after(checkpoints):
+    """Ctrl-C once that many more checkpoints are written, with one after every step."""
+    save, saved = RunFolder.save_checkpoint, []
+
+    def save_then_stop(folder, state):
+        if len(saved) == checkpoints:
+            raise KeyboardInterrupt
+        saved.append(save(folder, state))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(context, "CHECKPOINT_SECONDS", 0.0)
+        patch.setattr(RunFolder, "save_checkpoint", save_then_stop)
+        yield
 
 
 @pytest.fixture(autouse=True)

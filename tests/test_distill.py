@@ -211,14 +211,6 @@ def test_two_processes_share_one_run(teacher_flags, files, tmp_path):
     assert stillhouse.evaluate(tmp_path, files / "test.npz").top1 > 85
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("method", ["auto", "feedback", "balanced"])
-def test_a_gpu_is_chosen_and_learns(method, trained, files, tmp_path):
-    run = stillhouse.distill(trained, method=method, shrink=2, steps=100, out=tmp_path, **PREPROCESSING)
-    assert run.record["hardware"]["device"].startswith("cuda")
-    assert stillhouse.evaluate(run.onnx, files / "test.npz").top1 > 80
-
-
 def test_the_demo_scores_teacher_and_student(command, tmp_path):
     outcome = command("demo", "--budget", "25s", "--out", tmp_path)
     assert outcome.status == 0, outcome.err

@@ -12,9 +12,9 @@ from onnx_kit import Function, assert_logits, export, images, lively, read
 from stillhouse import InputError
 from stillhouse.graph.network import Network
 from stillhouse.models.loading import load_scorer
-from stillhouse.models.storage import student_to_onnx
+from stillhouse.models.storage import described
 from stillhouse.run.like_teacher import like_teacher
-from stillhouse.runtime.onnx_file import DEFAULT_OPSET
+from stillhouse.runtime.onnx_file import DEFAULT_OPSET, graph_to_onnx
 from stillhouse.runtime.sessions import open_session
 from stillhouse.settings.options import TeacherOptions
 
@@ -171,6 +171,7 @@ def test_a_file_like_the_teacher_takes_and_gives_what_the_teacher_does(logits, f
     native = ((images(channels=1) - 0.5) / 0.25).view(-1, *sizes)
     path = export(module, tmp_path / "model.onnx", native, free_batch=True, output_names=["answer"])
     teacher = read(path, input_shape=(1, 16, 16), mean=0.5, std=0.25)
-    model = like_teacher(student_to_onnx(teacher), teacher.description, DEFAULT_OPSET)
+    file = described(graph_to_onnx(teacher.graph), teacher.description)
+    model = like_teacher(file, teacher.description, DEFAULT_OPSET)
     (found,) = open_session(model.SerializeToString()).run(["answer"], {"x": native.numpy()})
     np.testing.assert_allclose(found, module(native).detach().numpy(), atol=1e-3, strict=True)

@@ -10,7 +10,6 @@ import stat
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 
 import filelock
 import numpy as np
@@ -21,30 +20,13 @@ from safetensors.torch import load_file, save_file
 
 import stillhouse
 import teachers
-from conftest import PREPROCESSING, PREPROCESSING_FLAGS, ROOT, TEACHERS, as_bytes, record_of
+from conftest import PREPROCESSING, PREPROCESSING_FLAGS, ROOT, TEACHERS, as_bytes, interrupted_after, record_of
 from stillhouse import InputError
-from stillhouse.run import context
 from stillhouse.run.folder import RunFolder
 
 CHECKPOINT = ".unfinished/checkpoint.pt"
 STORED = ROOT / "tests/stored"
 QUICK = {"steps": 2, "device": "cpu", "quiet": True, **PREPROCESSING}
-
-
-@contextmanager
-def interrupted_after(checkpoints):
-    """Ctrl-C once that many more checkpoints are written, with one after every step."""
-    save, saved = RunFolder.save_checkpoint, []
-
-    def save_then_stop(folder, state):
-        if len(saved) == checkpoints:
-            raise KeyboardInterrupt
-        saved.append(save(folder, state))
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(context, "CHECKPOINT_SECONDS", 0.0)
-        patch.setattr(RunFolder, "save_checkpoint", save_then_stop)
-        yield
 
 
 def weights(run):

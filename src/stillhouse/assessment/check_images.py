@@ -33,7 +33,7 @@ def read_check_images(source: Images, description: Description, own: OwnImages, 
     pictures = OwnImages([source], description)
     most = min(_MOST_IMAGES, _MOST_BYTES // math.prod(description.input_shape))
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         found = {digest(image): image for image in islice(pictures.shuffled(), most)}
         trained_on = islice(copy.copy(own).shuffled(), _COMPARED_AT_ONCE)
         if twice := len(found.keys() & set(map(digest, trained_on))):

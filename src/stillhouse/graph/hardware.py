@@ -2,7 +2,8 @@
 
 import ctypes
 import platform
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -41,33 +42,61 @@ class Hardware:
             tensors[name].data = tensors[name].data.to(torch.bfloat16 if self.bfloat16 else torch.float32)
         return network
 
+    @property
+    def is_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def _generators(self) -> list[torch.Generator]:
+        return [torch.default_generator, *([torch.cuda.default_generators[self.device.index]] if self.is_gpu else [])]
+
+    def seed(self, seed: int) -> None:
+        """`torch.manual_seed` would seed every GPU, the caller's others too."""
+        for generator in self._generators:
+            generator.manual_seed(seed)
+
     def random_state(self) -> list[Tensor]:
-        return [torch.get_rng_state(), *([torch.cuda.get_rng_state(self.device)] if self.device.type == "cuda" else [])]
+        return [generator.get_state() for generator in self._generators]
 
     def set_random_state(self, state: list[Tensor]) -> None:
-        torch.set_rng_state(state[0])
-        if self.device.type == "cuda":
-            torch.cuda.set_rng_state(state[1], self.device)
+        """A state from another kind of device has the CPU's part in common."""
+        for generator, part in zip(self._generators, state, strict=False):
+            generator.set_state(part)
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """This device is the current one. Afterwards that, and the random state, are as they were."""
+        state = self.random_state()
+        try:
+            with torch.cuda.device(self.device.index if self.is_gpu else -1):
+                yield
+        finally:
+            self.set_random_state(state)
 
     def wait(self) -> None:
-        if self.device.type == "cuda":
+        if self.is_gpu:
             torch.cuda.synchronize(self.device)
 
 
-def choose_hardware(name: str, precision: str, local_rank: int = 0) -> Hardware:
+def choose_hardware(name: str, precision: str, local_rank: int | None = None) -> Hardware:
+    """`local_rank` is this process's place on its machine, where the run has several."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.device(f"cuda:{local_rank}" if name == "cuda" else name)
+        device = torch.device(name)
+        if device.type == "cuda" and local_rank is not None:
+            if device.index is not None:
+                raise ValueError("each process needs a GPU of its own, so choose them with CUDA_VISIBLE_DEVICES")
+            device = torch.device("cuda", local_rank)
         if device.type not in ("cpu", "cuda"):
             raise ValueError("the devices are cpu and cuda")
-        torch.zeros(1, device=device)
+        device = torch.zeros(1, device=device).device
     except Exception as error:
         raise InputError(f"cannot use the device {name!r}: {first_line(error)}") from error
     # Where the hardware lacks bfloat16, PyTorch emulates it, far more slowly than float32.
     if device.type == "cuda":
-        torch.cuda.set_device(device)
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):
+            native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = torch.cpu._is_avx512_bf16_supported()
     return Hardware(device, native if precision == "auto" else precision == "bfloat16")

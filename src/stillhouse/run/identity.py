@@ -27,6 +27,8 @@ Fingerprints = dict[str, str | None]
 
 # These change nothing in the student, or nothing that the teacher's fingerprint does not show.
 _FREE = {"resume", "quiet", "min_agreement", "save_images", "save_start", "weights", "weights_key", "labels", "trust"}
+# A run may go on where its GPU is gone.
+_FREE |= {"device", "precision"}
 _DIFFERENCES = {
     "teacher": "another teacher, or with other weights",
     "student": "another student, or with other weights in it",

@@ -49,8 +49,9 @@ def run_job(
     with ExitStack() as stack:
         ranks = stack.enter_context(joined())
         progress = stack.enter_context(Progress(settings.quiet or not ranks.leads))
-        hardware = choose_hardware(settings.device, settings.precision, ranks.local_rank)
-        stack.enter_context(torch.random.fork_rng([hardware.device] if hardware.device.type == "cuda" else []))
+        with ranks.failing_together():
+            hardware = choose_hardware(settings.device, settings.precision, ranks.local_rank)
+        stack.enter_context(hardware.borrowed())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         ranks.broadcast(lambda: stack.enter_context(folder.claimed(settings.resume)))
@@ -64,7 +65,7 @@ def run_job(
             to_check, check = settings.check_images if check_in_memory is None else check_in_memory, None
             if to_check is not None:
                 check = read_check_images(to_check, classifier.description, own, settings.target_agreement)
-            torch.manual_seed(settings.seed)
+            hardware.seed(settings.seed)
             named = None if student is None else load_student(student, classifier.description)
             pretrained = student is not None and is_pretrained(student)
             brings_weights = pretrained or isinstance(student, nn.Module)
@@ -103,7 +104,7 @@ def run_job(
             folder.save_checkpoint({"format": CHECKPOINT_FORMAT, **job, "ranks": states})
 
         teacher, budget = Teacher(classifier, hardware), Budget(settings.budget, settings.steps, started)
-        torch.manual_seed(settings.seed * ranks.count + ranks.rank)
+        hardware.seed(settings.seed * ranks.count + ranks.rank)
         context = Context(budget, ranks, hardware, progress, save, saved)
         outcome = run_stages(teacher, source, own, check, target, settings, batches, context)
         with ranks.failing_together():

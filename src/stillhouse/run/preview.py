@@ -30,13 +30,14 @@ _FIRST_RUNG, _RUNG, _MOST_RUNGS, _HOPELESS = 2.0, 1.7, 5, 60.0
 def preview(spec: ModelSpec, settings: Settings, check_images: Images | None) -> list[Tried]:
     """Slowest first."""
     keep_freed_memory()
-    with Progress(settings.quiet) as progress, torch.random.fork_rng(devices=[]), torch.enable_grad():
+    hardware = choose_hardware(settings.device, settings.precision)
+    with Progress(settings.quiet) as progress, hardware.borrowed(), torch.enable_grad():
         progress.show("loading")
-        classifier, hardware = load_teacher(spec, settings), choose_hardware(settings.device, settings.precision)
+        classifier = load_teacher(spec, settings)
         check_normalisation(classifier)
         own = OwnImages(settings.images, classifier.description)
         check = None if check_images is None else read_check_images(check_images, classifier.description, own, None)
-        torch.manual_seed(settings.seed)
+        hardware.seed(settings.seed)
         target = Target(settings.target_batch, settings.target_threads)
         brief = Brief(classifier.graph, Goal(), target, settings.part(CarvingOptions), must_share=False)
         teacher = Teacher(classifier, hardware)

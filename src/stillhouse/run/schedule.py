@@ -51,8 +51,7 @@ def _between(low: float, value: float, high: float) -> int:
 
 def fitting_batch(teacher: Teacher) -> int:
     """What suits the device, or less where the teacher's activations would crowd its memory."""
-    device = teacher.hardware.device
-    on_gpu = device.type == "cuda"
+    device, on_gpu = teacher.hardware.device, teacher.hardware.is_gpu
     values = torch.cuda.get_device_properties(device).total_memory / 16 if on_gpu else 6e8
     if not on_gpu:
         check_memory(_BYTES_A_VALUE * teacher.values_per_image)

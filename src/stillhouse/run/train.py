@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-import torch
-
 from stillhouse.assessment.verdicts import Examiner
 from stillhouse.cuts.sharing import start_from_teacher
 from stillhouse.cuts.students import Student
@@ -98,8 +96,8 @@ def _trainer(
     graph = recentring.applied(_with_biases(start) if start.plan else start.graph, start.kept)
     sampler, guide = stand_ins.sampler.to(hardware.device), start.guide(teacher.graph)
     # The scales of the steps come from this, so it must be the same on every rank, and after a resume.
-    with torch.random.fork_rng([hardware.device] if hardware.device.type == "cuda" else []):
-        torch.manual_seed(0)
+    with hardware.borrowed():
+        hardware.seed(0)
         sample = hardware.floats(context.ranks.broadcast(lambda: sampler.sample(2 * schedule.batch)[0].cpu()))
     # A trained student's batch norms hold the real data's statistics, which made-up images must not replace.
     statistics = graph.tensors.keys() - graph.learned if start.trained else set()

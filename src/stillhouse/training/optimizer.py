@@ -44,7 +44,6 @@ class RelativeMuon(torch.optim.Optimizer):
     ) -> None:
         super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay, "steps": 0})
         self._dtype, self._scaled = torch.bfloat16 if bfloat16 else torch.float32, scaled
-        self._units = {weight: scale.output_spread / scale.input_spread for weight, _, scale in scaled}
         for parameter in self.param_groups[0]["params"]:
             size = parameter.detach().square().mean().sqrt()
             state = self.state[parameter] = {"momentum": torch.zeros_like(parameter)}
@@ -62,7 +61,7 @@ class RelativeMuon(torch.optim.Optimizer):
         group["steps"] += 1
         scaled: list[Any] = [each for each in self._scaled if each[0].grad is not None]
         for weight, bias, scale in scaled:
-            weight.grad.addcmul_(bias.grad.view(-1, 1, 1, 1), scale.input_mean, value=-1).mul_(self._units[weight])
+            weight.grad.addcmul_(bias.grad.view(-1, 1, 1, 1), scale.input_mean, value=-1).mul_(scale.unit)
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         torch._foreach_lerp_(
             [self.state[p]["momentum"] for p in parameters], [p.grad for p in parameters], 1 - _MOMENTUM
@@ -77,7 +76,7 @@ class RelativeMuon(torch.optim.Optimizer):
         if others := [parameter for parameter in parameters if not _is_matrix(parameter)]:
             updates.update(zip(others, self._adam(others, group["steps"]), strict=True))
         for weight, bias, scale in scaled:
-            updates[bias].sub_((updates[weight].mul_(self._units[weight]) * scale.input_mean).sum((1, 2, 3)))
+            updates[bias].sub_((updates[weight].mul_(scale.unit) * scale.input_mean).sum((1, 2, 3)))
         torch._foreach_add_(list(updates), list(updates.values()), alpha=-group["lr"])
 
     def _muon(self, parameters: list[Any]) -> Sequence[Tensor]:

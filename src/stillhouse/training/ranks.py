@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Ranks:
     rank: int = 0
     count: int = 1
-    local_rank: int = 0
+    local_rank: int | None = None
     # Decisions travel over Gloo even beside GPUs, so that a broadcast never waits for the device.
     control: Any = None
 

@@ -11,6 +11,8 @@ from stillhouse.graph.structure import Graph
 
 # A channel that the stand-ins leave asleep may wake on real images, and must not then have a large weight.
 _LEAST_SPREAD = 0.5
+# Where a layer's whole input sleeps, only its weights give a scale: a unit is at most so many times a filter's length.
+_LARGEST_UNIT = 3.0
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class LayerScale:
     weight: str
     bias: str | None
     input_mean: Tensor
-    input_spread: Tensor
     output_spread: Tensor
+    unit: Tensor  # A weight of this size would give the output its spread from one input alone.
 
 
 @torch.no_grad()
@@ -42,7 +44,9 @@ def layer_scales(graph: Graph, images: Tensor) -> list[LayerScale]:
                 for each in (mean, spread.clamp_min(0.05 * spread.median() + 1e-6))
             )
             outputs = _mean_and_spread(value, channel_dim(layer, value.ndim))[1].view(-1, 1, *trailing)
-            scales.append(LayerScale(layer["weight"], layer.ref("bias"), mean, spread, outputs))
+            lengths = weight.to(images.device).flatten(1).norm(dim=1).view_as(outputs)
+            unit = (outputs / spread).minimum(_LARGEST_UNIT * lengths)
+            scales.append(LayerScale(layer["weight"], layer.ref("bias"), mean, outputs, unit))
     return scales
 
 
