@@ -58,8 +58,10 @@ JOBS = {
     "reference": REFERENCE,
     "speedup": replace(REFERENCE, distil={"speedup": 2}),
     "tenth": replace(REFERENCE, passes=50_000, distil={"shrink": 10}),
-    "feedback": replace(REFERENCE, distil={"shrink": 2, "method": "feedback"}),
-    "balanced": replace(REFERENCE, distil={"shrink": 2, "method": "balanced"}),
+    "resnet20": replace(REFERENCE, distil={"student": f"{HERE}/students.py:resnet20"}),
+    "small": replace(
+        DEMO, test=WORK / "fashion-test.npz", passes=1_000_000, distil={"student": f"{HERE}/students.py:four_layers"}
+    ),
     "onnx": replace(REFERENCE, teacher=str(WORK / "resnet56.onnx"), describe=CIFAR, distil={"shrink": 2}),
     "resnet34": _imagenet("timm:resnet34.a1_in1k", 10_000),
     "vit": _imagenet("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", 20_000),
@@ -71,6 +73,17 @@ JOBS = {
     "plain": _fashion("plain_two_class", "plain"),
     "mixup": _fashion("stack", "mixup"),
 }
+
+
+def student_for(options: dict[str, Any]) -> dict[str, Any]:
+    """For `balanced`, the form of the student that has something to share."""
+    is_sharing = "student" in options and options.get("method") == "balanced"
+    return options | {"student": options["student"] + "_sharing"} if is_sharing else options
+
+
+def _fashion_split(split: str) -> tuple[np.ndarray, np.ndarray]:
+    script = runpy.run_path(str(HERE.parent / "scripts/train_teachers.py"))
+    return script["read_split"](script["FASHION_MNIST"], split)
 
 
 def alone(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -94,8 +107,10 @@ def prepare(job: Job) -> None:
         images = np.stack([Image.open(file).convert("RGB") for file in files])
         np.savez(job.test, images=images, labels=[int(file.name[:3]) for file in files])
     if (own := job.distil.get("images")) and not own.exists():
-        script = runpy.run_path(str(HERE.parent / "scripts/train_teachers.py"))
-        np.savez(own, images=script["read_split"](script["FASHION_MNIST"], "train")[0][:50])
+        np.savez(own, images=_fashion_split("train")[0][:50])
+    if job.test.name == "fashion-test.npz" and not job.test.exists():
+        images, labels = _fashion_split("t10k")
+        np.savez_compressed(job.test, images=images, labels=labels)
 
 
 def _plain_teacher(job: Job) -> torch.nn.Module:

@@ -1,7 +1,7 @@
 """Run a named job through the public interface, and write the tables of docs/benchmarks.md.
 
 python benchmarks/run.py reference --seeds 0 1 2 --baselines
-python benchmarks/run.py reference --passes 20000 --variant default no-synthesis
+python benchmarks/run.py small --variant default feedback balanced
 """
 
 import argparse
@@ -13,23 +13,20 @@ from typing import Any
 
 import stillhouse
 from baselines import BASELINES, run_baseline
-from jobs import JOBS, WORK, Job, alone, prepare, seconds_per_pass
+from jobs import JOBS, WORK, Job, alone, prepare, seconds_per_pass, student_for
 from tables import estimate_of, publish, save_result
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "no-balance": {"balance": False},
-    "no-synthesis": {"synthesis": "none"},
-    "no-student-feedback": {"student_feedback": "none"},
-    "rotation-feedback": {"student_feedback": "rotation", "alpha": 10},
+    "feedback": {"method": "feedback"},
+    "balanced": {"method": "balanced"},
     "no-refit": {"refit": False},
-    "with-focal-loss": {"focal_weight": 1},
-    "with-sharing": {"share": ["conv1", "bn1", "linear"]},
 }
 
 
 def distil(job: Job, options: dict[str, Any], out: Path) -> dict[str, Any]:
-    run = stillhouse.distill(job.teacher, out=out, quiet=True, save_start=True, **job.describe, **job.distil | options)
+    options = job.describe | student_for(job.distil | options)
+    run = stillhouse.distill(job.teacher, out=out, quiet=True, save_start=True, **options)
     return run.record | {"memory_gb": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 2)}
 
 
@@ -45,9 +42,7 @@ def measure(name: str, variant: str, options: dict[str, Any]) -> dict[str, Any]:
         "seconds": record["seconds"],
         "steps": record["training"]["steps"],
     }
-    if variant == "default":
-        result["start_top1"] = stillhouse.evaluate(out / "run/start", job.test).top1
-    return result
+    return result | {"start_top1": stillhouse.evaluate(out / "run/start", job.test).top1}
 
 
 def main() -> None:

@@ -15,6 +15,7 @@ from stillhouse.graph.structure import Graph
 from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.onnx_file import graph_to_onnx
 from stillhouse.stand_ins.held_out import Errors, Judge
+from stillhouse.stand_ins.statistics import remembered_inputs
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Student:
             return guide_for(self.plan, teacher)
         smaller = at_size_of(self.graph, teacher)
         return None if smaller is teacher else smaller
+
+
+def is_blank(student: Graph) -> bool:
+    """Whether none of its batch norms has seen an image."""
+    return not any(each.mean.any() for each in remembered_inputs(student))
 
 
 def named_student(student: Graph, teacher: Graph, share: Sequence[str], must_share: bool, trained: bool) -> Student:

@@ -1,6 +1,7 @@
 """Random changes to whole batches, on their device. The teacher labels the result, so none can mislabel an image."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -21,6 +22,15 @@ def shift(images: Tensor, flip: bool) -> Tensor:
         columns = torch.where(_rand(images, 1) < 0.5, columns.flip(1), columns)
     which = torch.arange(count, device=images.device)[:, None, None]
     return images.permute(0, 2, 3, 1)[which, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+
+def warp(images: Tensor) -> Tensor:
+    """Stretch each side of each image by up to a fifth, and turn it by up to seven degrees."""
+    angle, *stretches = ((_rand(images, 3) * 2 - 1) * 0.2).unbind(1)
+    (across, down), cos, sin = (each.exp() for each in stretches), (0.6 * angle).cos(), (0.6 * angle).sin()
+    moves = torch.stack([across * cos, -down * sin, 0 * angle, across * sin, down * cos, 0 * angle], 1)
+    grid = F.affine_grid(moves.view(-1, 2, 3), list(images.shape), align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 
 def recolour(images: Tensor, strength: float) -> Tensor:

@@ -56,3 +56,22 @@ def shapes(count: int, height: int, width: int, leaves: int = 24) -> Tensor:
         image = image.lerp(paint(0.08), cover)
     blurred = F.avg_pool2d(image, 3, 1, 1, count_include_pad=False)
     return image.lerp(blurred, _uniform(0, 0.6, count, 1, 1, 1)).clamp(0, 1)
+
+
+def cut_out(images: Tensor) -> Tensor:
+    """An object with each image as its surface, on a plain ground that is often black or white. Half are symmetric."""
+    count, _, height, width = images.shape
+
+    def each(low: float, high: float) -> Tensor:
+        return _uniform(low, high, count, 1, 1, 1)
+
+    rows, columns, squareness = torch.linspace(-1, 1, height)[:, None], torch.linspace(-1, 1, width), each(1.5, 5)
+    reach = (rows / each(0.35, 1.05)).abs() ** squareness + (columns / each(0.35, 1.05)).abs() ** squareness
+    inside = 1 - reach ** (1 / squareness) + spectral_noise(count, 1, height, width, (1.5, 2.5)) * each(0.05, 0.45)
+    mirrored = (each(0, 1) < 0.5) & (columns > 0)
+    inside = torch.where(mirrored, inside.flip(3), inside)
+    surface = torch.where(mirrored & (each(0, 1) < 0.5), images.flip(3), images)
+    plain = each(0.1, 0.9) + surface.mean((2, 3), keepdim=True) - surface.mean((1, 2, 3), keepdim=True)
+    surface = surface.lerp(plain, each(0, 0.8)).clamp(0, 1)
+    ground = each(-0.8, 1.4).clamp(0, 1).expand_as(images)
+    return ground.lerp(surface, (inside * min(height, width) / 3 + 0.5).clamp(0, 1))

@@ -9,7 +9,7 @@ from torch import nn
 
 from stillhouse.assessment.check_images import read_check_images
 from stillhouse.cuts.carving import Brief, Goal
-from stillhouse.cuts.students import Student, named_student
+from stillhouse.cuts.students import Student, is_blank, named_student
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
 from stillhouse.graph.structure import Graph
@@ -27,6 +27,7 @@ from stillhouse.run.record import Origin, build_record
 from stillhouse.run.stages import run_stages
 from stillhouse.runtime.target import Target
 from stillhouse.settings.options import CarvingOptions, Settings, flag
+from stillhouse.settings.presets import from_scratch
 from stillhouse.stand_ins.normalisation import check_normalisation
 from stillhouse.stand_ins.own_images import OwnImages
 from stillhouse.stand_ins.teacher import Teacher
@@ -69,6 +70,9 @@ def run_job(
             named = None if student is None else load_student(student, classifier.description)
             pretrained = student is not None and is_pretrained(student)
             brings_weights = pretrained or isinstance(student, nn.Module)
+            stated = settings
+            if named is not None and not pretrained and is_blank(named):
+                settings = from_scratch(settings)
             teacher_fingerprint = identity.teacher_fingerprint(classifier)
             fingerprints: identity.Fingerprints = {
                 "teacher": teacher_fingerprint,
@@ -78,7 +82,7 @@ def run_job(
                 "check_images": None if check is None else identity.pixels_fingerprint(check),
             }
         if ranks.broadcast(folder.is_finished):
-            return ranks.broadcast(lambda: _finished_record(out, settings, fingerprints, classifier.graph))
+            return ranks.broadcast(lambda: _finished_record(out, settings, stated, fingerprints, classifier.graph))
         checkpoint = ranks.broadcast(lambda: load_checkpoint(folder))
         is_outdated = checkpoint is not None and checkpoint.get("format") != CHECKPOINT_FORMAT
         saved = _saved_state(checkpoint, settings, fingerprints, ranks) if checkpoint and not is_outdated else None
@@ -119,14 +123,14 @@ def run_job(
 
 
 def _finished_record(
-    out: Path, settings: Settings, fingerprints: identity.Fingerprints, teacher: Graph
+    out: Path, settings: Settings, stated: Settings, fingerprints: identity.Fingerprints, teacher: Graph
 ) -> dict[str, Any]:
     record = read_record(out)
     try:
         if "fingerprints" in record:
             identity.check_same_job(settings, fingerprints, record)
         else:
-            identity.check_same_as_first_release(settings, teacher, record, out)
+            identity.check_same_as_first_release(stated, teacher, record, out)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:

@@ -182,8 +182,7 @@ def _finished(teacher: Teacher, so_far: Gathered, context: Context) -> StandIns:
     if not len(real) and not sampler.far:
         count = len(judged) // (1 + 3 * so_far.inverting)
         judged = torch.cat([judged, fused(min(count, 4 * schedule.batch), teacher.description.input_shape)])
-    trusted = sampler.own_share * bool(len(real))
-    realism = trusted + (1 - trusted) * made_up**2 / (made_up**2 + _MANY**2)
+    realism = 1.0 if len(real) else made_up**2 / (made_up**2 + _MANY**2)
     by_class = with_moved_copies(images[: 16 * schedule.batch], 0)
     if len(real):
         # Real images show a lost class best, so made-up ones serve only for the classes that those miss.

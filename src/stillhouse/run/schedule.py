@@ -14,7 +14,7 @@ from stillhouse.training.budget import Budget
 
 # In forward passes of the teacher, for each image.
 TRAINING_COST, SYNTHESIS_COST = 3.5, 3.0
-_BANK_IMAGES, _BANK_BYTES = 20_000, 192 << 20
+_BANK_IMAGES, _BANK_BYTES = 100_000, 192 << 20
 # The share of the synthesis done before carving, and of the work that goes to labelling arbitrary images.
 _WARM, _CANDIDATES = 0.25, 0.12
 # With many classes most stay empty, and one image of each of the rest would throw nearly all the candidates away.

@@ -181,8 +181,8 @@ class SynthesisOptions(_Options):
     """Start the generator and the auxiliary classifier afresh each round."""
     statistics: Literal["absolute", "relative"] = "relative"
     """How the distance from the teacher's batch-norm statistics is measured."""
-    student_feedback: Literal["rotation", "disagreement", "none"] = "disagreement"
-    """What the student finds hard: the joint class and rotation task, or matching the teacher."""
+    student_feedback: Literal["rotation", "rotation-alone", "disagreement", "none"] = "disagreement"
+    """What the student finds hard: the joint class and rotation task, rotation alone, or matching the teacher."""
     alpha: Weight = 0.3
     """α, the weight of the student's feedback."""
     rotations: Literal[1, 2, 4] = 4

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from stillhouse.images.bank import to_bytes
 from stillhouse.images.photographs import photo_crops
-from stillhouse.images.procedural import noise, shapes
+from stillhouse.images.procedural import cut_out, noise, shapes
 from stillhouse.models.classifier import top_class
 from stillhouse.stand_ins.balancing import ClassCounts, ClassSets
 from stillhouse.stand_ins.teacher import Teacher
@@ -18,11 +18,12 @@ _NOISE, _PHOTOS = 1 / 16, 0.4
 
 
 def fused(count: int, shape: tuple[int, int, int]) -> Tensor:
-    """Bytes: a little noise, then crops of the built-in photographs, then shapes."""
+    """Bytes: a little noise, then crops of the built-in photographs, then shapes. Every second is cut out."""
     channels, height, width = shape
     noisy, natural = max(round(count * _NOISE), 1), max(round(count * _PHOTOS), 1)
     drawn = max(count - noisy - natural, 1)
     images = torch.cat([noise(noisy, height, width), photo_crops(natural, height, width), shapes(drawn, height, width)])
+    images[1::2] = cut_out(images[1::2])
     return to_bytes(images if channels == 3 else (images * _GREY).sum(1, keepdim=True))[-count:]
 
 

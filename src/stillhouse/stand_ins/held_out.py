@@ -66,8 +66,9 @@ class Judge:
             self._recentred_truth = self._logits(recentring.applied(teacher.graph), held_out.images)
 
     def error_of_guide(self, guide: Graph) -> float:
-        logits = self._logits(guide, self.held_out.images[:_TRIAL_IMAGES])
-        return self._error(logits, self.truth[:_TRIAL_IMAGES], self._usual)
+        """No guide is fitted to any image, so the yardstick's serve too."""
+        images = self.held_out.images if self.held_out.yardstick is None else self.held_out.yardstick
+        return self._error(self._logits(guide, images[:_TRIAL_IMAGES]), self._usual[:_TRIAL_IMAGES], self._usual)
 
     def errors(self, graph: Graph, kept: Kept, int8: Int8 | None, guide: Graph | None) -> Errors:
         """Of the file that would ship. Beside its guide both are re-centred, as on real images they need not be."""

@@ -40,7 +40,8 @@ def _unfamiliarity(teacher: Teacher, images: Tensor, batch: int) -> float:
     """The distance from the statistics or, without those, how little the images tell the teacher."""
     if teacher.statistics:
         return distance(teacher, images, batch)
-    return 1 / math.sqrt(max(_information(teacher, images, batch), 1e-6))
+    information = max(_information(teacher, images, batch), 1e-6)
+    return math.sqrt((1.05 - information) / information)
 
 
 def own_share(teacher: Teacher, own: Tensor, arbitrary: Tensor, batch: int) -> float:

@@ -30,9 +30,10 @@ def held_still(module: nn.Module) -> Iterator[None]:
 class RotationFeedback:
     """L_S = −CE(A(Φ(rotate(x, m))), k), with the auxiliary classifier A and its training."""
 
-    def __init__(self, objective: Objective, teacher: Teacher, rotations: int) -> None:
+    def __init__(self, objective: Objective, teacher: Teacher, rotations: int, joint: bool = True) -> None:
+        """Unless the task is `joint`, all images count as one class."""
         self.objective, self.hardware, self.rotations = objective, teacher.hardware, rotations
-        self.classes = teacher.description.class_count
+        self.classes = teacher.description.class_count if joint else 1
         with torch.no_grad(), held_still(objective):
             blank = self.hardware.floats(torch.zeros(1, *teacher.description.input_shape))
             self.width = objective.embed(blank).shape[1]
@@ -45,7 +46,7 @@ class RotationFeedback:
     def joint_loss(self, images: Tensor, classes: Tensor) -> Tensor:
         turns = torch.randint(self.rotations, classes.shape, device=classes.device)
         scores = self.auxiliary(self.objective.embed(rotate(images, turns, self.rotations)))
-        return F.cross_entropy(scores, joint_labels(classes, turns, self.rotations))
+        return F.cross_entropy(scores, joint_labels(classes % self.classes, turns, self.rotations))
 
     def __call__(self, images: Tensor, classes: Tensor, taught: Tensor) -> Tensor:
         with held_still(self.objective), held_still(self.auxiliary):

@@ -72,8 +72,8 @@ class Trainer:
         self.optimizer = build_optimizer(self.parameters, options, self.hardware.bfloat16, scaled)
         feedback = synthesizer.options.student_feedback if synthesizer else "none"
         self.rotation = None
-        if synthesizer and feedback == "rotation":
-            self.rotation = RotationFeedback(objective, teacher, synthesizer.options.rotations)
+        if synthesizer and feedback in ("rotation", "rotation-alone"):
+            self.rotation = RotationFeedback(objective, teacher, synthesizer.options.rotations, feedback == "rotation")
         self.student_feedback: StudentFeedback | None = (
             DisagreementFeedback(objective) if feedback == "disagreement" else self.rotation
         )

@@ -47,7 +47,8 @@ class Objective(nn.Module):
         self.student_taps = [ours for ours, _ in self.pairs]
         self.teacher_taps = [theirs for _, theirs in self.pairs]
         with torch.no_grad():
-            logits, ours = student.tapped(sample, self.student_taps)
+            # As in training: with batch norms that have seen nothing yet, features would have another scale.
+            logits, ours = student.train().tapped(sample, self.student_taps)
             guided, theirs = self.guide.answer(sample, self.teacher_taps)
         self.starting_error = float(logit_error(logits, guided, self.multi_label))
         self.mappings = nn.ModuleDict()
