@@ -3,6 +3,7 @@
 python benchmarks/parts.py small resnet20 field --workers 12
 
 Each method has a fixed number of steps, so that rows differ in one part and not in time. They are meant for a GPU.
+Runs that parts.json already has are not made again.
 """
 
 import argparse
@@ -48,7 +49,8 @@ TRIALS = {
 }
 # A method, and its change. "k" multiplies K.
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "`auto`": ("auto", {}),
+    "`auto`, no student feedback": ("auto", {"student_feedback": "none"}),
+    "`auto`, disagreement": ("auto", {"student_feedback": "disagreement"}),
     "`feedback`": ("feedback", {}),
     "no student feedback": ("feedback", {"student_feedback": "none"}),
     "rotation alone": ("feedback", {"student_feedback": "rotation-alone"}),
@@ -90,7 +92,7 @@ def publish(results: list[dict[str, Any]]) -> None:
             return ", ".join(f"{score:.1f} (one seed)" for score in scores)
         return f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}" + " (two seeds)" * (len(scores) == 2)
 
-    rows = [[f"**{v}**" if not VARIANTS[v][1] else v, *(cell(name, v) for name in TRIALS)] for v in VARIANTS]
+    rows = [[v if "`" in v else f"… {v}", *(cell(name, v) for name in TRIALS)] for v in VARIANTS]
     write_table("benchmarks.md", "parts", [["", *(trial.title for trial in TRIALS.values())], *rows])
 
 
@@ -103,7 +105,8 @@ def main() -> None:
     results = {(each["trial"], each["variant"], each["seed"]): each for each in json.loads(RESULTS.read_text())}
     for name in arguments.trials:
         prepare(TRIALS[name].job)
-    tasks = [(name, variant, seed) for name in arguments.trials for variant in VARIANTS for seed in arguments.seeds]
+    tasks = [(name, variant, seed) for name in arguments.trials for seed in arguments.seeds for variant in VARIANTS]
+    tasks = [task for task in tasks if task not in results]
     processes = multiprocessing.get_context("spawn")
     with processes.Pool(arguments.workers, torch.set_num_threads, (1,)) as pool:
         for result in pool.imap_unordered(measure, tasks):

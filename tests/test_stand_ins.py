@@ -79,6 +79,6 @@ def test_held_out_images_are_never_among_those_trained_on(trained, tmp_path, mon
             )
         (stand_ins,) = stopped.value.args
         banks = stand_ins.sampler.own, stand_ins.sampler.synthesized, stand_ins.sampler.arbitrary
-        trained_on = {image.numpy().tobytes() for bank in banks for image in bank.images}
+        trained_on = {image.numpy().tobytes() for bank in banks for image in bank.images.cpu()}
         assert len(stand_ins.held_out.images) >= 32
         assert trained_on.isdisjoint(image.numpy().tobytes() for image in stand_ins.held_out.images)

@@ -119,7 +119,7 @@ class Carving:
         graph = sharing.start_from_teacher(back.applied(graph, draft.kept), brief.teacher, shared)
         student = Student(graph, sorted(shared), carver.to_record(plan), carver.describe(plan), draft.kept, int8)
         guide = back.applied(draft.reference) if any(carver.reshaping_of(plan)) else None
-        return Candidate(student, self.judge.errors(graph, draft.kept, int8, guide), speedup)
+        return Candidate(student, self.judge.errors(graph, int8, guide), speedup)
 
     def _error_of_guide(self, reshaping: Reshaping) -> float:
         reshaped = self.carver.reshaped(reshaping)

@@ -37,7 +37,7 @@ class Student:
         return graph_to_onnx(self.graph, int8=self.int8)
 
     def errors(self, judge: Judge) -> Errors:
-        return judge.errors(self.graph, self.kept, self.int8, self.guide(judge.teacher.graph))
+        return judge.errors(self.graph, self.int8, self.guide(judge.teacher.graph))
 
     def guide(self, teacher: Graph) -> Graph | None:
         """The teacher with this student's image size and tokens, where they differ from its own."""

@@ -70,7 +70,6 @@ def run_job(
             named = None if student is None else load_student(student, classifier.description)
             pretrained = student is not None and is_pretrained(student)
             brings_weights = pretrained or isinstance(student, nn.Module)
-            stated = settings
             if named is not None and not pretrained and is_blank(named):
                 settings = from_scratch(settings)
             teacher_fingerprint = identity.teacher_fingerprint(classifier)
@@ -82,7 +81,7 @@ def run_job(
                 "check_images": None if check is None else identity.pixels_fingerprint(check),
             }
         if ranks.broadcast(folder.is_finished):
-            return ranks.broadcast(lambda: _finished_record(out, settings, stated, fingerprints, classifier.graph))
+            return ranks.broadcast(lambda: _finished_record(out, settings, fingerprints, classifier.graph))
         checkpoint = ranks.broadcast(lambda: load_checkpoint(folder))
         is_outdated = checkpoint is not None and checkpoint.get("format") != CHECKPOINT_FORMAT
         saved = _saved_state(checkpoint, settings, fingerprints, ranks) if checkpoint and not is_outdated else None
@@ -123,14 +122,14 @@ def run_job(
 
 
 def _finished_record(
-    out: Path, settings: Settings, stated: Settings, fingerprints: identity.Fingerprints, teacher: Graph
+    out: Path, settings: Settings, fingerprints: identity.Fingerprints, teacher: Graph
 ) -> dict[str, Any]:
     record = read_record(out)
     try:
         if "fingerprints" in record:
             identity.check_same_job(settings, fingerprints, record)
         else:
-            identity.check_same_as_first_release(stated, teacher, record, out)
+            identity.check_same_as_first_release(settings, teacher, record, out)
     except InputError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:

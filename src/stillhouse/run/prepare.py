@@ -29,7 +29,8 @@ _MANY = 1500
 # A refit needs few images, and so can favour the best: it draws a synthesized one as often as this many arbitrary ones.
 CARVING_WORTH = 64.0
 _MOSTLY_OWN = 0.6
-_FEWEST_HELD_OUT, _JUDGED = 8, 32
+# Students are judged on the CPU, however many images a GPU makes.
+_FEWEST_HELD_OUT, _MOST_HELD_OUT, _JUDGED = 8, 64, 32
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def _gather(
     sampler, aside = replace(sampler, arbitrary=Bank.of(images, labels, device), far=far), 0
     if apart and len(pictures):
         share = context.ranks.broadcast(lambda: own_share(teacher, pictures, images, batch))
-        aside = min(len(pictures) // 7, 4 * batch) if share >= _MOSTLY_OWN and len(pictures) >= 14 else 0
+        aside = min(len(pictures) // 7, 2 * _MOST_HELD_OUT) if share >= _MOSTLY_OWN and len(pictures) >= 14 else 0
         bank = Bank.of(pictures[aside:], top_class(teacher.logits(pictures[aside:], batch)), device)
         sampler = replace(sampler, own=bank, own_share=share)
     return Gathered(schedule, sampler, counts, tally, pictures[:aside], {}, found == "good", recentring, inverting)
@@ -174,20 +175,20 @@ def _finished(teacher: Teacher, so_far: Gathered, context: Context) -> StandIns:
     images, labels = (torch.cat(parts) for parts in zip(*so_far.inverted, strict=True))
     judged, real = images, so_far.own_held_out
     if so_far.inverting:
-        aside = 0 if len(real) else min(max(len(images) // 5, _FEWEST_HELD_OUT), len(images) // 2)
+        aside = 0 if len(real) else min(max(len(images) // 5, _FEWEST_HELD_OUT), len(images) // 2, _MOST_HELD_OUT)
         sampler.synthesized.add(images[aside:].to(device), labels[aside:].to(device))
         judged = images[:aside]
-    judged = with_moved_copies(real if len(real) else judged, _JUDGED)
+    judged = with_moved_copies(real if len(real) else judged[:_MOST_HELD_OUT], _JUDGED)
     made_up = len(sampler.arbitrary) + len(sampler.synthesized) if so_far.is_fit else 0
     if not len(real) and not sampler.far:
         count = len(judged) // (1 + 3 * so_far.inverting)
         judged = torch.cat([judged, fused(min(count, 4 * schedule.batch), teacher.description.input_shape)])
     realism = 1.0 if len(real) else made_up**2 / (made_up**2 + _MANY**2)
-    by_class = with_moved_copies(images[: 16 * schedule.batch], 0)
+    by_class = with_moved_copies(images[: 4 * _MOST_HELD_OUT], 0)
     if len(real):
         # Real images show a lost class best, so made-up ones serve only for the classes that those miss.
         missed = images[~torch.isin(labels, sampler.own.labels.cpu())]
-        by_class = torch.cat([real, sampler.own.images[: 8 * schedule.batch].cpu(), missed, missed.roll(1, 3)])
+        by_class = torch.cat([real, sampler.own.images[: 4 * _MOST_HELD_OUT].cpu(), missed, missed.roll(1, 3)])
     held_out = HeldOut(judged[torch.randperm(len(judged))], by_class, realism, by_class[:64] if len(real) else None)
 
     recentring, gap = Recentring(), None

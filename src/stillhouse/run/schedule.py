@@ -26,7 +26,7 @@ _MOST_BALANCED_BYTES = 1 << 30
 # Long rounds of synthesis: their least and greatest share of the work, and the cost of a step for one image.
 _LONG_SHARES, _LONG_COST = (0.06, 0.5), 4.0
 _USUAL_LONG_STEPS, MOST_LONG_ROUNDS = 70, 10
-_PREVIEW_WORK = 5000
+_PREVIEW_WORK, _MOST_CARVING = 5000, 512
 
 
 @dataclass(frozen=True)
@@ -115,10 +115,11 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
         per_class=per_class,
         warm_rounds=warm_rounds,
         student_steps=settings.student_steps or max(round(steps / max(rounds * (1 - _WARM), 1)), 1),
-        carving_images=_between(min(4 * batch, 32), work / 400, (8 if batch >= 32 else 4) * batch),
-        priced_images=_between(min(2 * batch, 16), work / 900, 4 * batch),
+        carving_images=_between(min(4 * batch, 32), work / 400, min((8 if batch >= 32 else 4) * batch, _MOST_CARVING)),
+        priced_images=_between(min(2 * batch, 16), work / 900, min(4 * batch, _MOST_CARVING // 2)),
         tries=_between(1, work / 8000 + 1, 4),
-        long_batch=min(batch, 16),
+        # A GPU takes hardly longer for many images than for few.
+        long_batch=max(batch // 2, 2) if teacher.hardware.is_gpu else min(batch, 16),
         work=round(work),
         bank_capacity=max(capacity, 2 * (settings.warm_images or 0)),
     )

@@ -37,9 +37,16 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 # A student with random weights has everything to learn: it needs large steps, and many different images.
-_BLANK = {"learning_rate": 0.025, "mixing": 0.5, "tau": 4.0}
+_BLANK = {"learning_rate": 0.025, "mixing": 0.5, "tau": 8.0}
 FROM_SCRATCH: dict[str, dict[str, Any]] = {
-    "auto": _BLANK | {"synthesis": "generator", "synthesis_learning_rate": 5e-3, "beta": 0.0},
+    "auto": _BLANK
+    | {
+        "synthesis": "generator",
+        "synthesis_steps": 20,
+        "synthesis_learning_rate": 5e-3,
+        "beta": 0.0,
+        "student_feedback": "none",
+    },
     "feedback": _BLANK | {"synthesis_share": 0.4, "label_weight": 0.1, "beta": 0.5},
     "balanced": _BLANK,
 }
@@ -50,15 +57,16 @@ _LENGTHS = ("budget", "steps")
 def differences_from_preset(settings: Settings) -> dict[str, Any]:
     """What a user would have to give to get these settings."""
     preset = Settings(**PRESETS[settings.method])
-    stated = settings.model_fields_set & FROM_SCRATCH[settings.method].keys() if settings.student else ()
-    differences = {name: value for name, value in settings if value != getattr(preset, name) or name in stated}
-    return {name: value for name, value in differences.items() if name != "resume"}
+    given = {name: value for name, value in settings if name in settings.model_fields_set and name != "resume"}
+    has_two_defaults = FROM_SCRATCH[settings.method] if settings.student else ()
+    return {name: value for name, value in given.items() if value != getattr(preset, name) or name in has_two_defaults}
 
 
 def from_scratch(settings: Settings) -> Settings:
     """For a student with random weights. What the user gave stays."""
-    recipe = FROM_SCRATCH[settings.method]
-    return settings.model_copy(update={name: recipe[name] for name in recipe.keys() - settings.model_fields_set})
+    given = settings.model_fields_set
+    recipe = {name: value for name, value in FROM_SCRATCH[settings.method].items() if name not in given}
+    return Settings.model_construct(given, **dict(settings) | recipe)
 
 
 def resolve_settings(given: dict[str, Any], config: Path | None = None) -> Settings:
@@ -82,4 +90,5 @@ def resolve_settings(given: dict[str, Any], config: Path | None = None) -> Setti
         raise InputError("--plan and --target-agreement exclude each other: give one")
     if settings.images and not settings.arbitrary:
         raise InputError("--images would go unused: this method trains on synthesized images only")
+    # Only what the user gave counts as set.
     return Settings.model_construct(set(values), **dict(settings))

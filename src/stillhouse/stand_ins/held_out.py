@@ -10,12 +10,12 @@ from stillhouse.models.logits import centred
 from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.onnx_file import graph_to_onnx
 from stillhouse.runtime.sessions import file_logits
-from stillhouse.stand_ins.recentring import Kept, Recentring
+from stillhouse.stand_ins.recentring import Recentring
 from stillhouse.stand_ins.teacher import Teacher
 
 # Made-up images hold their class in fine detail, so a smaller image or fewer tokens cost more on them than on real
 # ones, until little is left of either. These weigh that error and its square.
-_RESHAPING = 0.3, 0.6
+_RESHAPING = 0.55, 0.3
 # Images made without batch-norm statistics overstate that harm more, and hide most of that of cuts fitted to them.
 _BLIND_RESHAPING, _BLIND_FITTED = 0.5, 3.0
 # What remains of the harm of fitted cuts after training on images like the real ones.
@@ -60,26 +60,21 @@ def spread_error(student: Tensor, teacher: Tensor, multi_label: bool, yardstick:
 class Judge:
     def __init__(self, teacher: Teacher, held_out: HeldOut, recentring: Recentring, batch: int) -> None:
         self.teacher, self.held_out, self.recentring, self.batch = teacher, held_out, recentring, batch
-        self.truth = self._recentred_truth = teacher.logits(held_out.images, batch).cpu()
+        self.truth = teacher.logits(held_out.images, batch).cpu()
         self._usual = self.truth if held_out.yardstick is None else teacher.logits(held_out.yardstick, batch).cpu()
-        if recentring.affines:
-            self._recentred_truth = self._logits(recentring.applied(teacher.graph), held_out.images)
 
     def error_of_guide(self, guide: Graph) -> float:
         """No guide is fitted to any image, so the yardstick's serve too."""
         images = self.held_out.images if self.held_out.yardstick is None else self.held_out.yardstick
         return self._error(self._logits(guide, images[:_TRIAL_IMAGES]), self._usual[:_TRIAL_IMAGES], self._usual)
 
-    def errors(self, graph: Graph, kept: Kept, int8: Int8 | None, guide: Graph | None) -> Errors:
-        """Of the file that would ship. Beside its guide both are re-centred, as on real images they need not be."""
-        images, moved = self.held_out.images, self.recentring.applied
-        shipped = recentred = file_logits(graph_to_onnx(graph, int8=int8), images)
-        if self.recentring.affines:
-            recentred = file_logits(graph_to_onnx(moved(graph, kept), int8=int8), images)
-        guided = self._recentred_truth if guide is None else self._logits(moved(guide), images)
+    def errors(self, graph: Graph, int8: Int8 | None, guide: Graph | None) -> Errors:
+        """Of the file that would ship."""
+        shipped = file_logits(graph_to_onnx(graph, int8=int8), self.held_out.images)
+        guided = self.truth if guide is None else self._logits(guide, self.held_out.images)
         return Errors(
             self._error(shipped, self.truth, self._usual),
-            self._error(recentred, guided, self._recentred_truth if self.recentring.affines else self._usual),
+            self._error(shipped, guided, self._usual),
             0.0 if guide is None else self.error_of_guide(guide),
         )
 
