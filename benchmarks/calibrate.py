@@ -96,14 +96,15 @@ SUBJECTS = {
     "pairs": Subject("Several labels", made_to_order(domains.pairs_of_clothes, 700, "sigmoid"), 50_000, _SMALL),
     "resnet18": Subject("ImageNet", imagenet("timm:resnet18.a1_in1k"), 8_000, (4, 6, 9)),
     "solar": Subject("Solar cells", field("solar"), 12_000, (2, 5, 9, 15)),
+    "clothes": Subject("Garments", field("clothes"), 5_000, (3.5, 5, 6.5, 9)),
     "hands": Subject("Hands", field("hands"), 5_000, (2.2, 3.3, 5, 7)),
-    "hands-mobile": Subject("Hands", field("hands-mobile"), 30_000, (1.2, 1.5, 1.8, 2.4)),
+    "hands-mobile": Subject("Hands", field("hands-mobile"), 30_000, (1.2, 1.5, 1.8, 2.2), 30),
 }
 SUBJECTS |= {
-    "demo-own": replace(SUBJECTS["demo"], own=50, work=10_000),
-    "solar-own": replace(SUBJECTS["solar"], own=50, work=2_000, speedups=(6, 14, 24)),
-    "hands-own": replace(SUBJECTS["hands"], own=50, work=2_000, speedups=(4, 6, 9)),
-    "hands-mobile-own": replace(SUBJECTS["hands-mobile"], own=50, work=4_000, speedups=(1.4, 2, 2.8)),
+    "demo-own": replace(SUBJECTS["demo"], own=50, work=10_000, steps=200),
+    "solar-own": replace(SUBJECTS["solar"], own=50, work=2_000, speedups=(8, 20), steps=40),
+    "hands-own": replace(SUBJECTS["hands"], own=50, work=2_000, speedups=(5, 9), steps=30),
+    "hands-mobile-own": replace(SUBJECTS["hands-mobile"], own=50, work=4_000, speedups=(1.6, 2.2, 2.8), steps=70),
 }
 
 

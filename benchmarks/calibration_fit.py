@@ -42,15 +42,13 @@ def fit_and_publish() -> None:
     pairs = json.loads(PAIRS.read_text())
     domains = list(dict.fromkeys(pair["domain"] for pair in pairs))
     without = {domain: fit([pair for pair in pairs if pair["domain"] != domain]) for domain in domains}
-    # Each end of the range is as far out as the errors on domains left out demand. The one domain with several labels
-    # cannot be foretold without itself, so it has no say.
-    judged = [pair for pair in pairs if not pair["signals"]["several_labels"]]
+    # Each end of the range is as far out as the errors on domains left out demand.
 
     def reach(holds_at: Callable[[Pair, Figure], bool]) -> float:
         for width in np.arange(0.01, 10, 0.01).round(2).tolist():
             ends = {"below": width, "above": width}
-            figures = [predicted(p["signals"], without[p["domain"]] | ends, p["in_doubt"]) for p in judged]
-            if np.mean(list(map(holds_at, judged, figures))) >= (1 + COVERAGE) / 2:
+            figures = [predicted(p["signals"], without[p["domain"]] | ends, p["in_doubt"]) for p in pairs]
+            if np.mean(list(map(holds_at, pairs, figures))) >= (1 + COVERAGE) / 2:
                 break
         return width
 

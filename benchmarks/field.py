@@ -16,27 +16,29 @@ import torch
 
 import stillhouse
 from jobs import DATA, WORK, alone
-from own_teachers import OWN, fine_tune
+from own_teachers import IMAGENET, OWN, copy_published, fine_tune
 from rival import Rival
 from tables import estimate_of, publish, rivals_best, save_result
 
-JOBS = ("solar", "clothes", "hands", "hands-mobile", *OWN)
+JOBS = ("solar", "clothes", "hands", "hands-mobile", *OWN, *IMAGENET)
 # Each line's speed, as a multiple of the rival's best.
-LINES = {"no-images": 1.5, "50-images": 2.5, "no-options": None, "folded-onnx": 1.0, "check-images": None}
+LINES = {"no-images": 1.5, "50-images": 2.5, "no-options": None, "folded-onnx": 1.0, "level": 1.0, "check-images": None}
 PASSES, LEAST_SECONDS = 15_000, 120
 
 
 def teacher_folder(name: str) -> Path:
-    return WORK / "field" / name if name in OWN else DATA / "field" / name / "teacher"
+    return WORK / "field" / name if name in OWN | IMAGENET else DATA / "field" / name / "teacher"
 
 
 def images_folder(name: str) -> Path:
+    if name in IMAGENET:
+        return WORK / "field/imagenet"
     return DATA / "field" / (OWN[name][1] if name in OWN else name)
 
 
 def rival_of(name: str) -> Rival:
-    if name in OWN and not teacher_folder(name).exists():
-        alone(fine_tune, name)
+    if name in OWN | IMAGENET and not teacher_folder(name).exists():
+        alone(fine_tune if name in OWN else copy_published, name)
     classes = json.loads((teacher_folder(name) / "config.json").read_text())["label_names"]
     files = sorted(images_folder(name).glob("test/*/*.jpg"))
     return Rival(name, f"local-dir:{teacher_folder(name)}", files, [classes.index(file.parent.name) for file in files])

@@ -1,10 +1,13 @@
-"""Fine-tunes a field teacher from another backbone, on a field job's 200 images, model-labelled by its own."""
+"""More teachers in a field job's form: other backbones, fine-tuned on a job's 200 images as model-labelled by its own
+teacher, and two ImageNet models as published.
+"""
 
 import sys
 
 import timm
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 import stillhouse
 from jobs import DATA, WORK
@@ -14,8 +17,10 @@ from stillhouse.images.augmentation import recolour, shift
 
 # The backbone, the field job whose images it learns, and its image size.
 OWN = {
+    "solar-convnext": ("convnext_tiny.in12k_ft_in1k", "solar", 128),
     "hands-efficientnet": ("efficientnet_b0.ra_in1k", "hands", 160),
 }
+IMAGENET = {"imagenet-resnet34": "resnet34.a1_in1k", "imagenet-vit": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}
 BATCH, STEPS = 20, 60
 
 
@@ -44,6 +49,20 @@ def fine_tune(name: str) -> None:
         loss.backward()
         optimizer.step()
         schedule.step()
+    _save(model, name, side, classes)
+
+
+def copy_published(name: str) -> None:
+    """With the sample's photographs cut to size, in a folder for each class."""
+    classes = [f"class-{index:03d}" for index in range(1000)]
+    for file in (DATA / "imagenet-sample").glob("*.jpg"):
+        folder = WORK / "field/imagenet/test" / classes[int(file.name[:3])]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.open(file).convert("RGB").crop((16, 16, 240, 240)).save(folder / file.name, quality=98)
+    _save(timm.create_model(IMAGENET[name], pretrained=True), name, 224, classes)
+
+
+def _save(model: torch.nn.Module, name: str, side: int, classes: list[str]) -> None:
     model.pretrained_cfg |= {"input_size": (3, side, side), "crop_pct": 1.0, "num_classes": len(classes)}
     for key in ("test_input_size", "test_crop_pct"):
         model.pretrained_cfg.pop(key, None)

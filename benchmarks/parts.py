@@ -49,8 +49,8 @@ TRIALS = {
 }
 # A method, and its change. "k" multiplies K.
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "`auto`, no student feedback": ("auto", {"student_feedback": "none"}),
-    "`auto`, disagreement": ("auto", {"student_feedback": "disagreement"}),
+    "`auto`": ("auto", {}),
+    "with disagreement as student feedback": ("auto", {"student_feedback": "disagreement"}),
     "`feedback`": ("feedback", {}),
     "no student feedback": ("feedback", {"student_feedback": "none"}),
     "rotation alone": ("feedback", {"student_feedback": "rotation-alone"}),

@@ -18,6 +18,7 @@ LINES = {
     "50-images": "50 unlabelled images",
     "no-options": "No options",
     "folded-onnx": "Folded ONNX file",
+    "level": "The rival's speed",
     "check-images": "150 check images, `--target-agreement 93`",
 }
 Result = dict[str, Any]

@@ -95,7 +95,8 @@ def test_disagreement_favours_images_that_the_student_gets_wrong(rotation):
 @pytest.mark.parametrize(("caught_up", "target"), [(True, {"shrink": 1.1}), (False, {"student": "builtin:wrn-10-1"})])
 def test_disagreement_waits_until_the_student_has_caught_up(caught_up, target, trained, tmp_path):
     def curve(alpha):
-        options = {"steps": 4, "student_steps": 1, "alpha": alpha} | target | PREPROCESSING
+        options = {"steps": 4, "student_steps": 1, "alpha": alpha, "student_feedback": "disagreement"}
+        options |= target | PREPROCESSING
         return stillhouse.distill(trained, out=tmp_path / str(alpha), **options).record["training"]["curve"]
 
     assert (curve(0.3) != curve(30)) is caught_up

@@ -21,6 +21,8 @@ from stillhouse.stand_ins.relevance import FAR
 
 # Rounding alone gives about this error, and the logarithm must not make much of less.
 _FLOOR = 0.004
+# A few dozen images cannot tell shares apart beyond these, nor is one ruined student worse than another.
+_TELLING_SHARES, _WORST_ERROR = (0.05, 0.985), 1.5
 _ONE_ANSWER = "The teacher gave one answer for every image tried, so agreement on them shows little."
 
 
@@ -35,15 +37,8 @@ class Examiner:
         self._truth = _logits(network, map(hardware.floats, self._images.split(judge.batch)))
         self.doubts = self._doubts()
 
-    def signals(self, errors: Errors) -> dict[str, float]:
-        error = self.judge.expected(errors)
-        return {"log_error": math.log(error + _FLOOR), "several_labels": float(self.description.multi_label)}
-
     def figure(self, student: Student, errors: Errors, looks: float = 1) -> Figure:
-        if self.check is None:
-            return predicted(self.signals(errors), stored_calibration(), bool(self.doubts))
-        same = agreeing(self._answers(student), self._truth, self.description)
-        return exact_figure(int(same.sum()), len(same), looks)
+        return self._figure(agreeing(self._answers(student), self._truth, self.description), errors, looks)
 
     def rank(self, candidate: Candidate) -> float:
         """Lower is better."""
@@ -66,12 +61,25 @@ class Examiner:
             raise DivergedError(
                 "the student's outputs are not finite, so it was not saved: try a lower --learning-rate"
             )
-        errors = student.errors(self.judge)
-        figure, rows = self.figure(student, errors, looks), by_class(answers, self._truth, self.description)
+        errors, same = student.errors(self.judge), agreeing(answers, self._truth, self.description)
+        figure, rows = self._figure(same, errors, looks), by_class(answers, self._truth, self.description)
         verdict = verdict_for(figure.agreement, figure.low, bool(lost(rows)) or _ONE_ANSWER in self.doubts)
-        found = Estimate(*figure, verdict, lost(rows), self.signals(errors), doubts=self.doubts, classes=rows)
+        found = Estimate(*figure, verdict, lost(rows), self._signals(same, errors), doubts=self.doubts, classes=rows)
         source = "synthesized" if self.check is None else "check-images"
         return replace(found, source=source, images=len(self._images))  # type: ignore[arg-type]
+
+    def _signals(self, same: Tensor, errors: Errors) -> dict[str, float]:
+        share = float(same.float().mean().clamp(*_TELLING_SHARES))
+        return {
+            "agreeing": math.log(share / (1 - share)),
+            "error": min(errors.from_teacher, _WORST_ERROR),
+            "log_error": math.log(self.judge.expected(errors) + _FLOOR),
+        }
+
+    def _figure(self, same: Tensor, errors: Errors, looks: float) -> Figure:
+        if self.check is None:
+            return predicted(self._signals(same, errors), stored_calibration(), bool(self.doubts))
+        return exact_figure(int(same.sum()), len(same), looks)
 
     def _answers(self, student: Student) -> Tensor:
         return file_logits(student.file(), self._images)

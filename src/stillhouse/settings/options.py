@@ -181,7 +181,7 @@ class SynthesisOptions(_Options):
     """Start the generator and the auxiliary classifier afresh each round."""
     statistics: Literal["absolute", "relative"] = "relative"
     """How the distance from the teacher's batch-norm statistics is measured."""
-    student_feedback: Literal["rotation", "rotation-alone", "disagreement", "none"] = "disagreement"
+    student_feedback: Literal["rotation", "rotation-alone", "disagreement", "none"] = "none"
     """What the student finds hard: the joint class and rotation task, rotation alone, or matching the teacher."""
     alpha: Weight = 0.3
     """α, the weight of the student's feedback."""

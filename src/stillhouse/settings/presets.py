@@ -28,7 +28,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "balanced": {
         "recentre": False,
         "synthesis": "none",
-        "student_feedback": "none",
         "distil_loss": "mse",
         "focal_weight": 1.0,
         "learning_rate": 0.0015,
@@ -39,14 +38,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 # A student with random weights has everything to learn: it needs large steps, and many different images.
 _BLANK = {"learning_rate": 0.025, "mixing": 0.5, "tau": 8.0}
 FROM_SCRATCH: dict[str, dict[str, Any]] = {
-    "auto": _BLANK
-    | {
-        "synthesis": "generator",
-        "synthesis_steps": 20,
-        "synthesis_learning_rate": 5e-3,
-        "beta": 0.0,
-        "student_feedback": "none",
-    },
+    "auto": _BLANK | {"synthesis": "generator", "synthesis_steps": 20, "synthesis_learning_rate": 5e-3, "beta": 0.0},
     "feedback": _BLANK | {"synthesis_share": 0.4, "label_weight": 0.1, "beta": 0.5},
     "balanced": _BLANK,
 }
