@@ -21,12 +21,12 @@ import domains
 from calibration_fit import PAIRS, fit_and_publish
 from jobs import CIFAR, DATA, JOBS, WORK
 from rival import read
-from stillhouse.assessment.classes import agreeing
 from stillhouse.assessment.verdicts import Examiner
 from stillhouse.cuts.carving import Brief, Candidate, Carving, Goal
 from stillhouse.errors import InputError
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
 from stillhouse.models.loading import load_teacher
+from stillhouse.models.logits import agreeing
 from stillhouse.progress import Progress
 from stillhouse.run.context import Context
 from stillhouse.run.prepare import prepare

@@ -9,13 +9,6 @@ from stillhouse.models.classifier import Description, top_class
 _FEWEST_TO_JUDGE, _LOST_UNDER = 3, 0.25
 
 
-def agreeing(student: Tensor, teacher: Tensor, description: Description) -> Tensor:
-    """For each image. With several labels, all must match."""
-    if description.multi_label:
-        return ((student > 0) == (teacher > 0)).all(1)
-    return top_class(student) == top_class(teacher)
-
-
 def by_class(student: Tensor, teacher: Tensor, description: Description) -> list[dict[str, Any]]:
     """For each class that the teacher gives: on how many images, on how many the student does too, and what instead."""
     names, rows = description.class_names, []

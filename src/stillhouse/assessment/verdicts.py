@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 
 from stillhouse.assessment.check_images import TRAINED_LOOKS, exact_figure
-from stillhouse.assessment.classes import agreeing, by_class, lost
+from stillhouse.assessment.classes import by_class, lost
 from stillhouse.assessment.estimate import Estimate, Figure, predicted, stored_calibration, verdict_for
 from stillhouse.cuts.carving import Candidate
 from stillhouse.cuts.students import Student
 from stillhouse.errors import DivergedError
 from stillhouse.graph.network import Network
 from stillhouse.models.classifier import top_class
+from stillhouse.models.logits import agreeing
 from stillhouse.runtime.sessions import file_logits
 from stillhouse.stand_ins.held_out import Errors, Judge, spread_error
 from stillhouse.stand_ins.relevance import FAR
 
-# Rounding alone gives about this error, and the logarithm must not make much of less.
-_FLOOR = 0.004
 # A few dozen images cannot tell shares apart beyond these, nor is one ruined student worse than another.
 _TELLING_SHARES, _WORST_ERROR = (0.05, 0.985), 1.5
+_SLIGHT_ERROR = 0.004
 _ONE_ANSWER = "The teacher gave one answer for every image tried, so agreement on them shows little."
 
 
@@ -69,12 +69,10 @@ class Examiner:
         return replace(found, source=source, images=len(self._images))  # type: ignore[arg-type]
 
     def _signals(self, same: Tensor, errors: Errors) -> dict[str, float]:
-        share = float(same.float().mean().clamp(*_TELLING_SHARES))
-        return {
-            "agreeing": math.log(share / (1 - share)),
-            "error": min(errors.from_teacher, _WORST_ERROR),
-            "log_error": math.log(self.judge.expected(errors) + _FLOOR),
-        }
+        shares = torch.tensor([float(same.float().mean()), errors.agreeing]).clamp(*_TELLING_SHARES)
+        # Where so few images all agree, the error tells the rest: changed answers fall with its square root.
+        beyond = max(math.log(_SLIGHT_ERROR / max(errors.from_teacher, 1e-6)), 0) / 2
+        return {"agreeing": float(shares.logit().mean()) + beyond, "error": min(errors.from_teacher, _WORST_ERROR)}
 
     def _figure(self, same: Tensor, errors: Errors, looks: float) -> Figure:
         if self.check is None:

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from stillhouse.models.classifier import class_logits
+from stillhouse.models.classifier import Description, class_logits, top_class
 
 
 def label_log_probability(logits: Tensor, labels: Tensor, multi_label: bool) -> Tensor:
@@ -13,6 +13,13 @@ def label_log_probability(logits: Tensor, labels: Tensor, multi_label: bool) -> 
 
 def label_cross_entropy(logits: Tensor, labels: Tensor, multi_label: bool = False) -> Tensor:
     return -label_log_probability(logits, labels, multi_label).mean()
+
+
+def agreeing(student: Tensor, teacher: Tensor, description: Description) -> Tensor:
+    """For each image. With several labels, all must match."""
+    if description.multi_label:
+        return ((student > 0) == (teacher > 0)).all(1)
+    return top_class(student) == top_class(teacher)
 
 
 def relative_error(student: Tensor, teacher: Tensor) -> Tensor:

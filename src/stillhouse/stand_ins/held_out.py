@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.graph.structure import Graph
-from stillhouse.models.logits import centred
+from stillhouse.models.logits import agreeing, centred
 from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.onnx_file import graph_to_onnx
 from stillhouse.runtime.sessions import file_logits
@@ -45,6 +45,7 @@ class Errors:
     from_teacher: float
     from_guide: float
     of_guide: float
+    agreeing: float  # The share of the images on which the student answers as the teacher does.
 
 
 def spread_error(student: Tensor, teacher: Tensor, multi_label: bool, yardstick: Tensor | None = None) -> float:
@@ -76,6 +77,7 @@ class Judge:
             self._error(shipped, self.truth, self._usual),
             self._error(shipped, guided, self._usual),
             0.0 if guide is None else self.error_of_guide(guide),
+            float(agreeing(shipped, self.truth, self.teacher.description).float().mean()),
         )
 
     def expected(self, errors: Errors) -> float:
