@@ -67,6 +67,9 @@ def options_for(trial: Trial, variant: str) -> dict[str, Any]:
     method, change = VARIANTS[variant]
     options = trial.job.distil | {"method": method, "steps": trial.steps[method]} | change
     options |= {"batch_size": trial.batch, "synthesis_batch": trial.batch}
+    if method == "feedback":
+        # The rounds that it has for a carved student, so that they are the same on every job.
+        options |= {"synthesis_steps": 10, "synthesis_learning_rate": 5e-3, "generator_width": 16}
     if method == "balanced":
         options["per_class"] = round(trial.per_class * options.pop("k", 1))
     if "share" in change:

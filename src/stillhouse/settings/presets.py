@@ -37,9 +37,10 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 # A student with random weights has everything to learn: it needs large steps, and many different images.
 _BLANK = {"learning_rate": 0.025, "mixing": 0.5, "tau": 8.0}
+_LONGER_ROUNDS = {"synthesis_steps": 20, "synthesis_learning_rate": 2e-3, "generator_width": 32}
 FROM_SCRATCH: dict[str, dict[str, Any]] = {
     "auto": _BLANK | {"synthesis": "generator", "synthesis_steps": 20, "synthesis_learning_rate": 5e-3, "beta": 0.0},
-    "feedback": _BLANK | {"synthesis_share": 0.4, "label_weight": 0.1, "beta": 0.5},
+    "feedback": _BLANK | _LONGER_ROUNDS | {"synthesis_share": 0.4, "label_weight": 0.1, "beta": 0.5},
     "balanced": _BLANK,
 }
 _TARGETS = ("speedup", "shrink", "student", "target_agreement")

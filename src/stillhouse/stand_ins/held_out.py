@@ -15,9 +15,9 @@ from stillhouse.stand_ins.teacher import Teacher
 
 # Made-up images hold their class in fine detail, so a smaller image or fewer tokens cost more on them than on real
 # ones, until little is left of either. These weigh that error and its square.
-_RESHAPING = 0.55, 0.3
+_RESHAPING = 0.8, 0.2
 # Images made without batch-norm statistics overstate that harm more, and hide most of that of cuts fitted to them.
-_BLIND_RESHAPING, _BLIND_FITTED = 0.5, 3.0
+_BLIND_RESHAPING, _BLIND_FITTED = 0.38, 3.0
 # What remains of the harm of fitted cuts after training on images like the real ones.
 _AFTER_TRAINING = 0.4
 _HOPELESS_FROM, _HOPELESS = 0.7, 3.0
