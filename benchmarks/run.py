@@ -33,7 +33,7 @@ def distil(job: Job, options: dict[str, Any], out: Path) -> dict[str, Any]:
 def measure(name: str, variant: str, options: dict[str, Any]) -> dict[str, Any]:
     job, out = JOBS[name], Path(tempfile.mkdtemp(prefix=f"{name}-", dir=WORK))
     record = alone(distil, job, VARIANTS[variant] | options, out / "run")
-    scores = stillhouse.evaluate(out / "run/student.onnx", job.test, teacher=job.teacher, **job.describe)
+    scores = stillhouse.evaluate(out / "run/student.onnx", job.test, teacher=job.teacher, quiet=True, **job.describe)
     result = {key: record[key] for key in ("shrink", "speedup", "memory_gb")} | {
         "teacher_top1": scores.teacher_top1,
         "top1": scores.top1,
@@ -42,7 +42,7 @@ def measure(name: str, variant: str, options: dict[str, Any]) -> dict[str, Any]:
         "seconds": record["seconds"],
         "steps": record["training"]["steps"],
     }
-    return result | {"start_top1": stillhouse.evaluate(out / "run/start", job.test).top1}
+    return result | {"start_top1": stillhouse.evaluate(out / "run/start", job.test, quiet=True).top1}
 
 
 def main() -> None:

@@ -101,14 +101,15 @@ def test_a_stored_run_still_opens_and_exports_in_int8(name, tmp_path):
 
 
 def test_training_mends_a_deep_cut_and_one_that_harms_is_thrown_away(trained, files, tmp_path):
-    options = PREPROCESSING | {"shrink": 10, "steps": 200, "save_start": True}
-    mended = stillhouse.distill(trained, out=tmp_path / "mended", **options)
+    options = PREPROCESSING | {"shrink": 10, "steps": 100, "save_start": True}
+    images = teachers.patterns(100, seed=4)[0]
+    mended = stillhouse.distill(trained, out=tmp_path / "mended", images=images, refit=False, **options)
     before, after = (
         stillhouse.evaluate(each, files / "test.npz", teacher=trained, **PREPROCESSING).agreement
         for each in (mended.path / "start", mended)
     )
     assert after > before + 3
-    options |= {"shrink": 1.5, "steps": 20, "learning_rate": 0.5}
+    options |= {"shrink": 1.5, "steps": 20, "learning_rate": 4}
     spoilt = stillhouse.distill(trained, out=tmp_path / "spoilt", **options)
     assert spoilt.record["training"]["errors"][1] > spoilt.record["training"]["errors"][0]
     assert spoilt.onnx.read_bytes() == (spoilt.path / "start/student.onnx").read_bytes()

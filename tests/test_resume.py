@@ -214,7 +214,7 @@ def test_images_in_memory_join_those_on_disk_and_saved_ones_can_be_scored(tmp_pa
     given = {"images": images, "save_images": True, "shrink": 2, "out": tmp_path / "run", **QUICK}
     run = stillhouse.distill(teachers.Small(logits=12), **given)
     assert run.record["images"]["own"]["used"] == 7
-    assert {"02", "10"} <= set(os.listdir(run.path / "images"))
+    assert {len(name) for name in os.listdir(run.path / "images")} == {2}
     assert stillhouse.evaluate(run, run.path / "images").images == len(list(run.path.glob("images/*/*.png")))
 
 

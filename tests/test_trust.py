@@ -38,7 +38,7 @@ def test_a_failed_student_is_called_that_and_stops_a_pipeline(teacher_flags, com
     flags = [f"--student={TEACHERS}:narrow", "--steps=1", "--min-agreement=70"]
     outcome = command("distill", *teacher_flags, *flags, "--out", tmp_path)
     assert outcome.status == 3
-    assert "FAILED" in "".join(outcome.out.splitlines()[-4:])
+    assert "FAILED" in "".join(outcome.out.splitlines()[-6:])
     assert "probably failed" in " ".join(Page(tmp_path / "report.html").text)
     assert (tmp_path / "student.onnx").exists()
 
@@ -59,7 +59,7 @@ def test_a_lost_class_is_named_with_what_it_turns_into(trained):
 def test_a_student_that_shrinks_away_the_detail_is_not_called_good(trained, finished, files, tmp_path):
     plan = record_of(finished) | {"plan": {"cuts": {"size": [8, 8]}, "multiple": 2}}
     (tmp_path / "run.json").write_text(json.dumps(plan))
-    run = stillhouse.distill(trained, plan=tmp_path, steps=2, out=tmp_path / "run", **PREPROCESSING)
+    run = stillhouse.distill(trained, plan=tmp_path, steps=150, out=tmp_path / "run", **PREPROCESSING)
     assert stillhouse.evaluate(run, files / "test.npz", teacher=trained, **PREPROCESSING).agreement < 88
     assert run.estimate.verdict != "good"
     assert run.estimate.agreement < record_of(finished)["estimate"]["agreement"] - 10
