@@ -7,8 +7,10 @@ from torch import nn
 import stillhouse
 import teachers
 from conftest import PREPROCESSING, TEACHERS, classifier_of
+from stillhouse.graph.hardware import choose_hardware
 from stillhouse.images.procedural import cut_out
 from stillhouse.settings.presets import resolve_settings
+from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training.feedback import RotationFeedback
 from stillhouse.training.objective import Objective
 from stillhouse.training.scales import layer_scales
@@ -92,3 +94,9 @@ def test_a_layer_whose_whole_input_sleeps_takes_steps_in_scale_with_its_weights(
     module[0].bias.data[0] = 1
     scale = layer_scales(classifier_of(module.eval()).graph, torch.rand(4, 3, 16, 16))[-1]
     assert scale.unit.max() < 10 * module[2].weight.abs().max()
+
+
+def test_a_student_equal_to_its_teacher_has_nothing_to_learn_in_bfloat16(trained):
+    teacher = Teacher(classifier_of(trained), choose_hardware("cpu", "bfloat16"))
+    network, images = teacher.hardware.network(teacher.graph, ()), teachers.patterns(16, seed=7)[0]
+    assert Objective(network, teacher.graph, teacher, resolve_settings({}), images).starting_error < 1e-9

@@ -46,11 +46,11 @@ class Objective(nn.Module):
         self.embedding = pooled_features(graph)
         self.student_taps = [ours for ours, _ in self.pairs]
         self.teacher_taps = [theirs for _, theirs in self.pairs]
-        with torch.no_grad():
-            # As in training: with batch norms that have seen nothing yet, features would have another scale.
+        with torch.no_grad(), teacher.hardware.autocast():
+            # As in training, or rounding would count as an error, and fresh batch norms would give another scale.
             logits, ours = student.train().tapped(sample, self.student_taps)
             guided, theirs = self.guide.answer(sample, self.teacher_taps)
-        self.starting_error = float(logit_error(logits, guided, self.multi_label))
+        self.starting_error = float(logit_error(logits.float(), guided, self.multi_label))
         self.mappings = nn.ModuleDict()
         for index, (our_name, their_name) in enumerate(self.pairs):
             target = on_grid_of(ours[our_name], theirs[their_name])
