@@ -15,17 +15,17 @@ from rival import read
 from stillhouse.graph.hardware import choose_hardware
 from stillhouse.images.augmentation import recolour, shift
 
-# The backbone, the field job whose images it learns, and its image size.
+# The backbone, the field job whose images it learns, its image size, and the learning rate of all but its head.
 OWN = {
-    "solar-convnext": ("convnext_tiny.in12k_ft_in1k", "solar", 128),
-    "hands-efficientnet": ("efficientnet_b0.ra_in1k", "hands", 160),
+    "solar-convnext": ("convnext_tiny.in12k_ft_in1k", "solar", 128, 5e-5),
+    "hands-efficientnet": ("efficientnet_b0.ra_in1k", "hands", 160, 1e-3),
 }
 IMAGENET = {"imagenet-resnet34": "resnet34.a1_in1k", "imagenet-vit": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}
 BATCH, STEPS = 20, 60
 
 
 def fine_tune(name: str) -> None:
-    backbone, job, side = OWN[name]
+    backbone, job, side, rate = OWN[name]
     torch.manual_seed(0)
     files, labeller = sorted((DATA / "field" / job / "unlabelled").glob("*.jpg")), f"timm:{DATA}/field/{job}/teacher"
     classes = list(stillhouse.inspect(labeller).description.class_names)
@@ -39,7 +39,7 @@ def fine_tune(name: str) -> None:
     torch.nn.init.zeros_(head[0])
     rest = [each for each in model.parameters() if all(each is not other for other in head)]
     optimizer = torch.optim.AdamW([{"params": rest}, {"params": head}])
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [1e-3, 5e-3], STEPS)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, [rate, 5e-3], STEPS)
     for _ in range(STEPS):
         chosen = torch.randperm(len(images))[:BATCH]
         batch = hardware.floats((recolour(shift(images[chosen] / 255, flip=False), 0.2) - mean) / std)
