@@ -137,5 +137,5 @@ def _plot(field: list[Result]) -> None:
         axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
         axes.xaxis.set_minor_formatter(NullFormatter())
     handles = {line.get_label(): line for axes in figure.axes for line in axes.lines if line.get_label()[0] != "_"}
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=len(handles), frameon=False)
+    figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(DOCS / "field.png", dpi=100)
