@@ -129,7 +129,7 @@ def measure(name: str, subject: Subject) -> list[dict[str, Any]]:
     batch, synthesis = fitting_batch(teacher), settings.part(options.SynthesisOptions)
     schedule = plan_schedule(settings, teacher, batch, batch, subject.work)
     stand_ins = prepare(teacher, own, schedule, settings.part(options.GatheringOptions), synthesis, context())
-    judge = Judge(teacher, stand_ins.held_out, stand_ins.recentring, batch)
+    judge = Judge(teacher, stand_ins.held_out, batch)
     examiner, pairs = Examiner(judge, stand_ins.distance, None, None), []
     brief = Brief(classifier.graph, Goal(), Target(), settings.part(options.CarvingOptions), False)
     with torch.no_grad():

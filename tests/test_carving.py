@@ -110,7 +110,7 @@ def candidates(module, shrink, tries=1, **options):
     classifier, images = classifier_of(module), to_bytes(teachers.patterns(192, seed=7)[0])
     teacher, held_out = Teacher(classifier, choose_hardware("cpu", "float32")), HeldOut(images[128:], images[128:], 1.0)
     brief = Brief(classifier.graph, Goal(shrink=shrink), Target(), CarvingOptions(**options), False)
-    return Carving(brief, images[:128], 64, Judge(teacher, held_out, Recentring(), 32)).candidates(None, tries, bool)
+    return Carving(brief, images[:128], 64, Recentring(), Judge(teacher, held_out, 32)).candidates(None, tries, bool)
 
 
 def test_the_refit_removes_most_of_the_error(trained):

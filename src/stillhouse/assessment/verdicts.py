@@ -38,7 +38,7 @@ class Examiner:
         self.doubts = self._doubts()
 
     def figure(self, student: Student, errors: Errors, looks: float = 1) -> Figure:
-        return self._figure(agreeing(self._answers(student), self._truth, self.description), errors, looks)
+        return self._figure(self._agreeing(student), errors, looks)
 
     def rank(self, candidate: Candidate) -> float:
         """Lower is better."""
@@ -51,7 +51,7 @@ class Examiner:
             return is_better_on_stand_ins
         if self.least is None:
             return self._error_on_check(trained) < self._error_on_check(start)
-        same = agreeing(self._answers(trained), self._truth, self.description)
+        same = self._agreeing(trained)
         return is_better_on_stand_ins and exact_figure(int(same.sum()), len(same), TRAINED_LOOKS).low >= self.least
 
     def estimate(self, student: Student, looks: float = 1) -> Estimate:
@@ -81,6 +81,9 @@ class Examiner:
 
     def _answers(self, student: Student) -> Tensor:
         return file_logits(student.file(), self._images)
+
+    def _agreeing(self, student: Student) -> Tensor:
+        return agreeing(self._answers(student), self._truth, self.description)
 
     def _error_on_check(self, student: Student) -> float:
         return spread_error(self._answers(student), self._truth, self.description.multi_label)

@@ -23,6 +23,7 @@ from stillhouse.runtime.ranges import record_ranges
 from stillhouse.runtime.target import Target
 from stillhouse.settings.options import CarvingOptions
 from stillhouse.stand_ins.held_out import Errors, Judge
+from stillhouse.stand_ins.recentring import Recentring
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,9 @@ class Brief:
 
 
 class Carving:
-    def __init__(self, brief: Brief, images: Tensor, priced: int, judge: Judge) -> None:
+    def __init__(self, brief: Brief, images: Tensor, priced: int, recentring: Recentring, judge: Judge) -> None:
         """`images` are bytes. The cuts are priced on so many of them, and refitted on all."""
-        self.brief, self.recentring, self.images, self.judge = brief, judge.recentring, images, judge
+        self.brief, self.recentring, self.images, self.judge = brief, recentring, images, judge
         self.carver = brief.carver(self.recentring.applied(brief.folded))
         self.carver.price(images[:priced], max(judge.batch // 2, 1))
         self._search = Search(self.carver, judge, self._error_of_guide)

@@ -46,9 +46,7 @@ def preview(spec: ModelSpec, settings: Settings, check_images: Images | None) ->
         parts = settings.part(GatheringOptions), settings.part(SynthesisOptions)
         stand_ins = prepare(teacher, own, schedule, *parts, context)
         context.enter("carving")
-        examiner = Examiner(
-            Judge(teacher, stand_ins.held_out, stand_ins.recentring, schedule.batch), stand_ins.distance, check, None
-        )
+        examiner = Examiner(Judge(teacher, stand_ins.held_out, schedule.batch), stand_ins.distance, check, None)
         carving = carving_on(brief, stand_ins, examiner)
         rows = alternatives(carving, examiner)
         for _, candidate in zip(range(_MOST_RUNGS), ladder(carving, _FIRST_RUNG, _RUNG, lambda: False), strict=False):

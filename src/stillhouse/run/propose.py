@@ -64,7 +64,7 @@ def propose(
 def carving_on(brief: Brief, stand_ins: StandIns, examiner: Examiner) -> Carving:
     schedule, judge = stand_ins.schedule, examiner.judge
     images = stand_ins.sampler.to(judge.teacher.hardware.device).sample(schedule.carving_images, CARVING_WORTH)[0]
-    return Carving(brief, shift(images, flip=True), schedule.priced_images, judge)
+    return Carving(brief, shift(images, flip=True), schedule.priced_images, stand_ins.recentring, judge)
 
 
 def tried(candidate: Candidate, examiner: Examiner) -> Tried:

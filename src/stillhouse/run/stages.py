@@ -54,7 +54,7 @@ def run_stages(
 
     stand_ins = context.stage("prepare", planned)
     examiner = Examiner(
-        Judge(teacher, stand_ins.held_out, stand_ins.recentring, stand_ins.schedule.batch),
+        Judge(teacher, stand_ins.held_out, stand_ins.schedule.batch),
         stand_ins.distance,
         check,
         least,

@@ -10,7 +10,6 @@ from stillhouse.models.logits import agreeing, centred
 from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.onnx_file import graph_to_onnx
 from stillhouse.runtime.sessions import file_logits
-from stillhouse.stand_ins.recentring import Recentring
 from stillhouse.stand_ins.teacher import Teacher
 
 # Made-up images hold their class in fine detail, so a smaller image or fewer tokens cost more on them than on real
@@ -59,8 +58,8 @@ def spread_error(student: Tensor, teacher: Tensor, multi_label: bool, yardstick:
 
 
 class Judge:
-    def __init__(self, teacher: Teacher, held_out: HeldOut, recentring: Recentring, batch: int) -> None:
-        self.teacher, self.held_out, self.recentring, self.batch = teacher, held_out, recentring, batch
+    def __init__(self, teacher: Teacher, held_out: HeldOut, batch: int) -> None:
+        self.teacher, self.held_out, self.batch = teacher, held_out, batch
         self.truth = teacher.logits(held_out.images, batch).cpu()
         self._usual = self.truth if held_out.yardstick is None else teacher.logits(held_out.yardstick, batch).cpu()
 
