@@ -22,7 +22,7 @@ from calibration_fit import PAIRS, fit_and_publish
 from jobs import CIFAR, DATA, JOBS, WORK
 from rival import read
 from stillhouse.assessment.verdicts import Examiner
-from stillhouse.cuts.carving import Brief, Candidate, Carving, Goal
+from stillhouse.carving.carving import Brief, Candidate, Carving, Goal
 from stillhouse.errors import InputError
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
 from stillhouse.models.loading import load_teacher

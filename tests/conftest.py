@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 
 import teachers
 from stillhouse import cli
-from stillhouse.cuts import carving, targets
-from stillhouse.cuts.cost_model import CostModel
+from stillhouse.carving import carving, targets
+from stillhouse.carving.cost_model import CostModel
 from stillhouse.graph.cost import count_macs
 from stillhouse.graph.hardware import choose_hardware
 from stillhouse.models.loading import load_teacher
 from stillhouse.run import context
-from stillhouse.run.folder import RunFolder
+from stillhouse.run.storage.folder import RunFolder
 from stillhouse.runtime.sessions import open_session
 from stillhouse.settings.options import TeacherOptions
 from stillhouse.stand_ins.teacher import Teacher

@@ -8,11 +8,11 @@ from torch import nn
 import stillhouse
 import teachers
 from conftest import PREPROCESSING, classifier_of, onnx_outputs
-from stillhouse.cuts import targets
-from stillhouse.cuts.carver import Carver
-from stillhouse.cuts.carving import Brief, Carving, Goal
+from stillhouse.carving import targets
+from stillhouse.carving.carver import Carver
+from stillhouse.carving.carving import Brief, Carving, Goal
+from stillhouse.carving.refit import refit
 from stillhouse.cuts.factor import Factor
-from stillhouse.cuts.refit import refit
 from stillhouse.cuts.rescale import rescaled
 from stillhouse.cuts.tokens import Tokens
 from stillhouse.graph.cost import count_macs

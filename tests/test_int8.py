@@ -8,7 +8,7 @@ from torch import nn
 
 import teachers
 from conftest import classifier_of
-from stillhouse.cuts.safe_int8 import safe_int8
+from stillhouse.carving.safe_int8 import safe_int8
 from stillhouse.graph.folding import fold
 from stillhouse.graph.network import Network
 from stillhouse.images.bank import to_bytes

@@ -13,7 +13,7 @@ from stillhouse import InputError
 from stillhouse.graph.network import Network
 from stillhouse.models.loading import load_scorer
 from stillhouse.models.storage import described
-from stillhouse.run.like_teacher import like_teacher
+from stillhouse.run.exports.like_teacher import like_teacher
 from stillhouse.runtime.onnx_file import DEFAULT_OPSET, graph_to_onnx
 from stillhouse.runtime.sessions import open_session
 from stillhouse.settings.options import TeacherOptions

@@ -22,7 +22,7 @@ import stillhouse
 import teachers
 from conftest import PREPROCESSING, PREPROCESSING_FLAGS, ROOT, TEACHERS, as_bytes, interrupted_after, record_of
 from stillhouse import InputError
-from stillhouse.run.folder import RunFolder
+from stillhouse.run.storage.folder import RunFolder
 
 CHECKPOINT = ".unfinished/checkpoint.pt"
 STORED = ROOT / "tests/stored"

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from conftest import PREPROCESSING_FLAGS, ROOT, TEACHERS, record_of
-from stillhouse.run.paths import shareable_spec
+from stillhouse.run.storage.paths import shareable_spec
 
 
 class Trap:

@@ -24,7 +24,7 @@ from stillhouse.images.files import Images, open_pictures, split_sets
 from stillhouse.models.classifier import Description
 from stillhouse.models.storage import file_inside, load_classifier
 from stillhouse.progress import Progress
-from stillhouse.run.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, read_record
+from stillhouse.run.storage.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, read_record
 from stillhouse.settings.options import PreviewOptions, Settings, TeacherOptions, validated
 from stillhouse.settings.presets import resolve_settings
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from stillhouse.assessment.estimate import Estimate
     from stillhouse.assessment.layers import Cuttable
     from stillhouse.models.loading import ModelSpec
-    from stillhouse.run.exports import Exported
+    from stillhouse.run.exports.variants import Exported
     from stillhouse.run.propose import Tried
 
 AnyPath = str | PathLike[str]
@@ -252,6 +252,6 @@ def export(
     out: AnyPath | None = None,
 ) -> Exported:
     """Write another ONNX file of a run's student, and measure it against `student.onnx`."""
-    from stillhouse.run.exports import export_run
+    from stillhouse.run.exports.variants import export_run
 
     return export_run(Path(run), int8, opset, batch, like_teacher, Path(out) if out else None)

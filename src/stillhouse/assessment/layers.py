@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from stillhouse.cuts.carver import Carver
+from stillhouse.carving.carver import Carver
+from stillhouse.carving.students import Student
+from stillhouse.carving.targets import MACS, most_shrink
 from stillhouse.cuts.drop import Drop
 from stillhouse.cuts.factor import Factor
 from stillhouse.cuts.rescale import Rescale
-from stillhouse.cuts.students import Student
-from stillhouse.cuts.targets import MACS, most_shrink
 from stillhouse.cuts.thin import Thin
 from stillhouse.graph.cost import count_macs, node_macs
 from stillhouse.graph.folding import fold

@@ -10,8 +10,8 @@ from torch import Tensor
 from stillhouse.assessment.check_images import TRAINED_LOOKS, exact_figure
 from stillhouse.assessment.classes import by_class, lost
 from stillhouse.assessment.estimate import Estimate, Figure, predicted, stored_calibration, verdict_for
-from stillhouse.cuts.carving import Candidate
-from stillhouse.cuts.students import Student
+from stillhouse.carving.carving import Candidate
+from stillhouse.carving.students import Student
 from stillhouse.errors import DivergedError
 from stillhouse.graph.network import Network
 from stillhouse.models.classifier import top_class

@@ -1,1 +1,1 @@
-"""Cuts a student out of the teacher: one file for each kind of cut, the planner and the refit."""
+"""One file for each kind of cut, and what they have in common."""

@@ -12,11 +12,10 @@ from math import prod
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.cost_model import Call
 from stillhouse.cuts.protocol import NARROW, Cut, Depths, Draft, Errors, Place, smaller_widths
 from stillhouse.cuts.sensitivity import Moments, Site, some, spread
 from stillhouse.cuts.units import channel_dim, dense_layers
-from stillhouse.graph.cost import Shapes
+from stillhouse.graph.cost import Call, Shapes
 from stillhouse.graph.folding import with_bias
 from stillhouse.graph.network import evaluate_node
 from stillhouse.graph.structure import Node, Ref

@@ -7,9 +7,8 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from stillhouse.cuts.cost_model import Call
 from stillhouse.cuts.sensitivity import Change, Site
-from stillhouse.graph.cost import Shapes
+from stillhouse.graph.cost import Call, Shapes
 from stillhouse.graph.structure import Graph, Node
 
 Depths = dict[str, int]  # For each place that is cut.

@@ -7,10 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.cost_model import Call
 from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place
 from stillhouse.cuts.sensitivity import Change, Site
-from stillhouse.graph.cost import Shapes
+from stillhouse.graph.cost import Call, Shapes
 from stillhouse.graph.network import evaluate_node
 from stillhouse.graph.structure import Node
 from stillhouse.runtime.int8 import HEADROOM, quantisable, rounded

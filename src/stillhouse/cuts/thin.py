@@ -7,11 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.cost_model import Call
 from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place, smaller_widths
 from stillhouse.cuts.sensitivity import REMOVAL_CAUTION, WIDEST, Moments, Site
 from stillhouse.cuts.units import dense_layers, find_units, is_depthwise
-from stillhouse.graph.cost import Shapes
+from stillhouse.graph.cost import Call, Shapes
 from stillhouse.graph.structure import Graph, Node, PerImage
 
 # Made-up images leave asleep some channels that real ones wake, so each is taken to vary by this share of the mean.

@@ -2,11 +2,24 @@
 
 from collections.abc import Mapping, Sequence
 from math import prod
+from typing import NamedTuple
 
 from stillhouse.graph.network import value_shapes
 from stillhouse.graph.structure import Graph, Node
 
 Shapes = Mapping[str, Sequence[int]]
+
+
+class Call(NamedTuple):
+    """One kernel that a runtime runs, and the shares of its channels that remain."""
+
+    macs: float
+    elements: float
+    weights: float
+    kind: str  # "dense", "depthwise" or "linear".
+    int8: bool = False
+    inputs_kept: float = 1.0
+    outputs_kept: float = 1.0
 
 
 def node_macs(node: Node, shapes: Shapes) -> int:

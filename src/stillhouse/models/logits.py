@@ -22,6 +22,17 @@ def agreeing(student: Tensor, teacher: Tensor, description: Description) -> Tens
     return top_class(student) == top_class(teacher)
 
 
+def expected_losses(student: Tensor, teacher: Tensor, description: Description) -> Tensor:
+    """For each image, the accuracy that the student loses if the teacher's probabilities are the truth, from 0 to 1.
+
+    That is p(the teacher's class) − p(the student's class). With several labels, each changed one costs as much.
+    """
+    chances = description.probabilities(teacher)
+    if description.multi_label:
+        return ((2 * chances - 1).abs() * ((student > 0) != (teacher > 0))).sum(1).clamp_max(1)
+    return chances.amax(1) - chances.gather(1, top_class(student)[:, None])[:, 0]
+
+
 def relative_error(student: Tensor, teacher: Tensor) -> Tensor:
     """Squared error as a share of the teacher's mean square, so that one weight suits every layer."""
     return F.mse_loss(student, teacher) / teacher.square().mean().clamp_min(1e-12)

@@ -6,8 +6,8 @@ import onnx
 
 from stillhouse.assessment.estimate import Estimate
 from stillhouse.assessment.verdicts import Examiner
-from stillhouse.cuts.safe_int8 import safe_int8
-from stillhouse.cuts.students import Student
+from stillhouse.carving.safe_int8 import safe_int8
+from stillhouse.carving.students import Student
 from stillhouse.graph.cost import count_macs, count_parameters
 from stillhouse.graph.structure import Graph
 from stillhouse.images.augmentation import shift

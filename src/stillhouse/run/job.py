@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from stillhouse.assessment.check_images import read_check_images
-from stillhouse.cuts.carving import Brief, Goal
-from stillhouse.cuts.students import Student, is_blank, named_student
+from stillhouse.carving.carving import Brief, Goal
+from stillhouse.carving.students import Student, is_blank, named_student
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
 from stillhouse.graph.structure import Graph
@@ -17,14 +17,14 @@ from stillhouse.images.files import Images
 from stillhouse.limits import check_model_size
 from stillhouse.models.loading import ModelSpec, is_pretrained, load_student, load_teacher
 from stillhouse.progress import Progress
-from stillhouse.run import identity
-from stillhouse.run.checkpoint import CHECKPOINT_FORMAT, load_checkpoint
 from stillhouse.run.context import Context
-from stillhouse.run.finishing import write_run
-from stillhouse.run.folder import RunFolder, read_record
-from stillhouse.run.paths import shareable_path, shareable_settings, shareable_spec
 from stillhouse.run.record import Origin, build_record
 from stillhouse.run.stages import run_stages
+from stillhouse.run.storage import identity
+from stillhouse.run.storage.checkpoint import CHECKPOINT_FORMAT, load_checkpoint
+from stillhouse.run.storage.finishing import write_run
+from stillhouse.run.storage.folder import RunFolder, read_record
+from stillhouse.run.storage.paths import shareable_path, shareable_settings, shareable_spec
 from stillhouse.runtime.target import Target
 from stillhouse.settings.options import CarvingOptions, Settings, flag
 from stillhouse.settings.presets import from_scratch

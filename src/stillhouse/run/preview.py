@@ -6,7 +6,7 @@ import torch
 
 from stillhouse.assessment.check_images import read_check_images
 from stillhouse.assessment.verdicts import Examiner
-from stillhouse.cuts.carving import Brief, Goal
+from stillhouse.carving.carving import Brief, Goal
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
 from stillhouse.images.files import Images
 from stillhouse.models.loading import ModelSpec, load_teacher

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from stillhouse.assessment.check_images import LADDER_LOOKS
 from stillhouse.assessment.verdicts import Examiner
-from stillhouse.cuts.carving import Brief, Candidate, Carving
-from stillhouse.cuts.students import Student
+from stillhouse.carving.carving import Brief, Candidate, Carving
+from stillhouse.carving.students import Student
 from stillhouse.errors import InputError
 from stillhouse.images.augmentation import shift
 from stillhouse.run.context import Context

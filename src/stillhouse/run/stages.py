@@ -6,8 +6,8 @@ from torch import Tensor
 
 from stillhouse.assessment.check_images import LADDER_LOOKS, TRAINED_LOOKS
 from stillhouse.assessment.verdicts import Examiner
-from stillhouse.cuts.carving import Brief
-from stillhouse.cuts.students import Student
+from stillhouse.carving.carving import Brief
+from stillhouse.carving.students import Student
 from stillhouse.run.assess import Assessment, assess
 from stillhouse.run.context import Context
 from stillhouse.run.prepare import Gathered, StandIns, prepare

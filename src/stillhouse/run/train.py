@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from stillhouse.assessment.verdicts import Examiner
-from stillhouse.cuts.sharing import start_from_teacher
-from stillhouse.cuts.students import Student
+from stillhouse.carving.sharing import start_from_teacher
+from stillhouse.carving.students import Student
 from stillhouse.errors import DivergedError
 from stillhouse.graph.folding import with_bias
 from stillhouse.graph.structure import Graph

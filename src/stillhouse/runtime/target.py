@@ -8,8 +8,12 @@ from itertools import pairwise
 
 import numpy as np
 import onnx
+from torch import Tensor
 
-from stillhouse.runtime.sessions import open_session
+from stillhouse.graph.structure import Graph
+from stillhouse.runtime.int8 import Int8
+from stillhouse.runtime.onnx_file import graph_to_onnx
+from stillhouse.runtime.sessions import file_logits, open_session
 
 _DTYPES = {"tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
 _STEADY, _MOST_SPELLS = 1.04, 5
@@ -23,6 +27,13 @@ class Target:
 
     batch: int = 1
     threads: int = 1
+
+    def file(self, graph: Graph, int8: Int8 | None = None) -> onnx.ModelProto:
+        return graph_to_onnx(graph, int8=int8)
+
+    def logits(self, model: onnx.ModelProto, images: Tensor) -> Tensor:
+        """`images` are bytes."""
+        return file_logits(model, images)
 
     def runner(self, model: onnx.ModelProto) -> Runner:
         session = open_session(model.SerializeToString(), self.threads)

@@ -100,6 +100,8 @@ class Circumstances(_Options):
     """Speed is measured with so many images a call."""
     target_threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """Speed is measured with so many threads."""
+    runtime: Literal["onnxruntime", "openvino"] = "onnxruntime"
+    """Where speed is measured, and whose answers are judged. OpenVINO is an extra."""
     seed: Annotated[int, Field(ge=0, lt=2**48)] = 0
     """Seeds every random choice."""
     device: str = "auto"

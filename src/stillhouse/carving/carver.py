@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from stillhouse.cuts.cost_model import CostModel, calls_of
+from stillhouse.carving.cost_model import CostModel, calls_of
+from stillhouse.carving.planner import Offer, Planner
 from stillhouse.cuts.drop import Drop
 from stillhouse.cuts.factor import Factor
-from stillhouse.cuts.planner import Offer, Planner
 from stillhouse.cuts.protocol import Cut, Draft, Errors, Plan
 from stillhouse.cuts.quantise import Quantise
 from stillhouse.cuts.rescale import Rescale

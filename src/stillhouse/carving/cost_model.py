@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import NamedTuple
 
 import torch
 
-from stillhouse.graph.cost import Shapes, node_macs
+from stillhouse.graph.cost import Call, Shapes, node_macs
 from stillhouse.graph.structure import INPUT, Graph, Node, PerImage, Ref
 from stillhouse.runtime.onnx_file import outline_to_onnx
 from stillhouse.runtime.target import Target
@@ -15,18 +14,6 @@ _LENGTH = 16
 _FREE = frozenset({"reshape", "relu", "hardtanh", "relu6"})  # A runtime fuses these away.
 # In MACs of its own kind: reading a weight from memory, which a layer with few positions waits for.
 _WEIGHT = 6.0
-
-
-class Call(NamedTuple):
-    """One kernel that a runtime runs, and the shares of its channels that remain."""
-
-    macs: float
-    elements: float
-    weights: float
-    kind: str  # "dense", "depthwise" or "linear".
-    int8: bool = False
-    inputs_kept: float = 1.0
-    outputs_kept: float = 1.0
 
 
 def calls_of(node: Node, shapes: Shapes) -> list[Call]:

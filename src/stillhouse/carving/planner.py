@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from stillhouse.cuts.cost_model import CostModel, calls_of
+from stillhouse.carving.cost_model import CostModel, calls_of
 from stillhouse.cuts.protocol import Cut, Errors, Plan
 from stillhouse.graph.cost import Shapes
 from stillhouse.graph.structure import Graph

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from stillhouse.cuts.students import Student
+from stillhouse.carving.students import Student
 from stillhouse.errors import InputError
 from stillhouse.graph.structure import Graph, Node, PerImage, Ref
 from stillhouse.images.bank import Bank
-from stillhouse.run.folder import RunFolder
 from stillhouse.run.prepare import Gathered, StandIns
 from stillhouse.run.propose import Proposal, Tried
 from stillhouse.run.schedule import Schedule
+from stillhouse.run.storage.folder import RunFolder
 from stillhouse.run.train import Trained
 from stillhouse.runtime.int8 import Int8
 from stillhouse.stand_ins.balancing import ClassCounts

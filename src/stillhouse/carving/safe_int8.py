@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.carver import Carver
+from stillhouse.carving.carver import Carver
 from stillhouse.cuts.quantise import Quantise
 from stillhouse.graph.folding import fold
 from stillhouse.graph.network import Network

@@ -7,8 +7,8 @@ from typing import Any
 import onnx
 from torch import Tensor
 
-from stillhouse.cuts import sharing
-from stillhouse.cuts.carver import guide_for
+from stillhouse.carving import sharing
+from stillhouse.carving.carver import guide_for
 from stillhouse.cuts.rescale import at_size_of
 from stillhouse.errors import InputError
 from stillhouse.graph.structure import Graph

@@ -18,7 +18,7 @@ from stillhouse.graph.structure import Graph
 from stillhouse.images.files import PictureSet
 from stillhouse.models.classifier import Classifier
 from stillhouse.models.storage import MODEL_FILE, file_inside
-from stillhouse.run.paths import holds_paths, last_name
+from stillhouse.run.storage.paths import holds_paths, last_name
 from stillhouse.settings.options import Job, Settings, TeacherOptions, flag
 from stillhouse.settings.presets import differences_from_preset
 

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol
 
 import onnx
 
-from stillhouse.cuts.carver import Carver, Reshaping
-from stillhouse.cuts.cost_model import CostModel
-from stillhouse.cuts.planner import Offer
+from stillhouse.carving.carver import Carver, Reshaping
+from stillhouse.carving.cost_model import CostModel
+from stillhouse.carving.planner import Offer
 from stillhouse.cuts.protocol import Draft, Plan
 from stillhouse.cuts.quantise import Quantise
 from stillhouse.errors import InputError

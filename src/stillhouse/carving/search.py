@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from math import inf
 
-from stillhouse.cuts.carver import Carver, Reshaping
-from stillhouse.cuts.targets import Aim, Confirmed, Means
+from stillhouse.carving.carver import Carver, Reshaping
+from stillhouse.carving.targets import Aim, Confirmed, Means
 from stillhouse.stand_ins.held_out import Errors, Judge
 
 # The error measured after a refit, as a share of the sum of the prices, until one has been measured.

@@ -6,16 +6,16 @@ from typing import Any
 
 from torch import Tensor
 
-from stillhouse.cuts import sharing
-from stillhouse.cuts.carver import KINDS, Carver, Reshaping
-from stillhouse.cuts.cost_model import measure_cost_model
+from stillhouse.carving import sharing
+from stillhouse.carving.carver import KINDS, Carver, Reshaping
+from stillhouse.carving.cost_model import measure_cost_model
+from stillhouse.carving.refit import refit
+from stillhouse.carving.search import Search
+from stillhouse.carving.students import Student
+from stillhouse.carving.targets import MACS, Aim, Confirmed, SizeAim, SpeedAim, Timer, all_in_int8
 from stillhouse.cuts.protocol import Plan
 from stillhouse.cuts.quantise import Quantise
-from stillhouse.cuts.refit import refit
 from stillhouse.cuts.rescale import Rescale
-from stillhouse.cuts.search import Search
-from stillhouse.cuts.students import Student
-from stillhouse.cuts.targets import MACS, Aim, Confirmed, SizeAim, SpeedAim, Timer, all_in_int8
 from stillhouse.graph.folding import fold
 from stillhouse.graph.structure import INPUT, Graph
 from stillhouse.runtime.int8 import Int8

@@ -9,9 +9,9 @@ from onnx.external_data_helper import _get_all_tensors, uses_external_data
 from stillhouse.errors import InputError, first_line
 from stillhouse.limits import MAX_EXPORT_BATCH
 from stillhouse.models.storage import described, file_inside, load_classifier
-from stillhouse.run.folder import ONNX_FILE, write_atomically
-from stillhouse.run.like_teacher import like_teacher as _like_teacher
-from stillhouse.run.stored_int8 import read_int8
+from stillhouse.run.exports.like_teacher import like_teacher as _like_teacher
+from stillhouse.run.storage.folder import ONNX_FILE, write_atomically
+from stillhouse.run.storage.stored_int8 import read_int8
 from stillhouse.runtime.onnx_file import DEFAULT_OPSET, graph_to_onnx
 from stillhouse.runtime.target import Target
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from stillhouse.assessment.report import picture_of, render_report
 from stillhouse.models.classifier import Classifier, Description
 from stillhouse.models.storage import described, save_classifier
-from stillhouse.run.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, RunFolder
 from stillhouse.run.stages import Outcome
-from stillhouse.run.stored_int8 import INT8_FILE, int8_bytes
+from stillhouse.run.storage.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, RunFolder
+from stillhouse.run.storage.stored_int8 import INT8_FILE, int8_bytes
 
 
 def write_run(outcome: Outcome, record: dict[str, Any], description: Description, folder: RunFolder) -> None:

@@ -1,0 +1,1 @@
+"""Other files from a finished run."""
