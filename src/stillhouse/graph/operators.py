@@ -26,6 +26,7 @@ SPATIAL = frozenset(
 )
 REDUCTIONS = frozenset({"mean.dim", "sum.dim_IntList", "amax", "amin", "var.correction", "linalg_vector_norm"})
 LAYERS = frozenset({"conv2d", "linear"})
+PRODUCTS = LAYERS | {"conv1d", "conv_transpose2d.input", "matmul", "scaled_dot_product_attention"}
 _OTHERS = frozenset(
     """
     batch_norm layer_norm group_norm prelu softmax.int log_softmax.int matmul scaled_dot_product_attention

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from stillhouse.graph.folding import batch_norm_affine
-from stillhouse.graph.structure import Graph
+from stillhouse.graph.operators import PRODUCTS
+from stillhouse.graph.structure import Graph, Node
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,22 @@ class BatchNormStatistics:
         return BatchNormStatistics(self.result, self.mean.to(device), self.variance.to(device))
 
 
-def _batch_norms(graph: Graph) -> list[Any]:
-    return [node for node in graph.nodes if node.op == "batch_norm" and node.ref("running_mean")]
+def _batch_norms(graph: Graph) -> list[Node]:
+    """Those that hold statistics. One ahead of every layer scales the image, often by figures from another data set."""
+    past_a_layer: set[str] = set()
+    for node in graph.nodes:
+        if node.op in PRODUCTS or not past_a_layer.isdisjoint(node.inputs):
+            past_a_layer.add(node.name)
+    norms = (node for node in graph.nodes if node.op == "batch_norm" and node.ref("running_mean"))
+    return [node for node in norms if node.name in past_a_layer and _was_measured(node, graph.tensors)]
+
+
+def _was_measured(norm: Node, tensors: dict[str, Tensor]) -> bool:
+    """Converters spell a plain shift or scale as a batch norm, and one that was folded or never trained is as blank."""
+    mean, variance = tensors[norm["running_mean"]], tensors[norm["running_var"]]
+    is_uniform = len(variance) > 1 and bool((variance == variance[0]).all())
+    is_unit = bool(((variance == 1) | ((variance + norm.args["eps"] - 1).abs() < 1e-6)).all())
+    return bool(mean.any()) and not is_uniform and not is_unit
 
 
 def remembered_inputs(graph: Graph) -> list[BatchNormStatistics]:

@@ -23,7 +23,7 @@ def of_inspection(found: Inspection) -> list[str]:
         f"output       {description.native.emits}, {description.outputs}: {kind}",
         f"classes      {description.class_count}: {some(description.classes) if description.classes else 'no names'}",
         f"cost         {found.macs / 1e6:,.1f} M MACs, {found.parameters / 1e6:,.2f} M weights",
-        f"batch norms  {found.batch_norms or 'none: synthesis will have no statistics to go by'}",
+        f"batch norms  {found.batch_norms or 'none with statistics for synthesis to go by'}",
         f"can be cut   {cuts.blocks} blocks to drop, {cuts.channel_groups} groups of channels and "
         f"{cuts.head_groups} of attention heads to thin, {cuts.factorable_layers} layers to factor",
         f"image size   {f'can go down to {smallest} inside the student' if smallest else 'is fixed'}",
