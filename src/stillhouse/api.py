@@ -15,6 +15,7 @@ from torch import nn
 
 from stillhouse.assessment.accuracy import Scores, score
 from stillhouse.assessment.datasets import Targets, open_dataset
+from stillhouse.assessment.gate import Gate
 from stillhouse.assessment.inference import Model
 from stillhouse.assessment.predictions import Prediction, classify
 from stillhouse.errors import InputError
@@ -161,17 +162,23 @@ def evaluate(
     teacher: AnyModel | None = None,
     teacher_weights: AnyPath | None = None,
     ignore_labels: bool = False,
+    max_loss: float | None = None,
+    min_agreement: float | None = None,
     quiet: bool = False,
     **options: Any,
 ) -> Scores:
     """Score `model` on labelled images, or against `teacher` on any. The options go to whichever needs them.
 
     `targets` gives the class of each image in memory, by index or name. (`labels` names the model's classes.)
+    A model that misses `max_loss` or `min_agreement` raises nothing: see `passed` and `failures` in the result.
     """
     from stillhouse.models.loading import divide_options, load_scorer
 
     if ignore_labels and teacher is None:
         raise InputError("--ignore-labels leaves only agreement to measure: give --teacher")
+    gate = validated(Gate, {"max_loss": max_loss, "min_agreement": min_agreement})
+    if teacher is None and gate != Gate():
+        raise InputError("--max-loss and --min-agreement compare the model with its teacher: give --teacher")
     _check_class_names(options.get("labels"))
     spec, given, reference = _as_shipped(model), validated(TeacherOptions, options), None
     if teacher is not None:
@@ -185,7 +192,7 @@ def evaluate(
     with Progress(quiet) as progress:
         if dataset.note:
             progress.note(dataset.note)
-        return score(scored, reference, dataset, progress)
+        return gate.judged(score(scored, reference, dataset, progress), scored.description.multi_label)
 
 
 def _check_class_names(labels: Any) -> None:

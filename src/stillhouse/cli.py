@@ -2,6 +2,7 @@
 
 import io
 import json as json_module
+import os
 import sys
 import time
 from dataclasses import asdict
@@ -100,18 +101,22 @@ def evaluate(
     teacher: str | None = None,
     teacher_weights: Path | None = None,
     ignore_labels: Switch = False,
+    max_loss: float | None = None,
+    min_agreement: float | None = None,
     json: Switch = False,
     quiet: Switch = False,
     options: ModelOptions = None,
-) -> None:
+) -> int:
     """Score a model on images that you hold.
 
     Args:
         model: A run, an ONNX file, or a teacher in any form.
         data: Class folders, a folder with a CSV of labels, or an .npz. With --teacher, labels are optional.
-        teacher: Also measure agreement with this model.
+        teacher: Also measure the loss against this model, in points, and the agreement with it.
         teacher_weights: The weights of --teacher, where --weights are those of MODEL.
-        ignore_labels: Measure only agreement, whatever the folders are called.
+        ignore_labels: Only compare with --teacher, whatever the folders are called.
+        max_loss: Exit with status 3 if more points than this are lost against --teacher.
+        min_agreement: Exit with status 3 if the agreement with --teacher is under this percentage.
         json: Print JSON.
         quiet: Show no progress.
     """
@@ -123,10 +128,15 @@ def evaluate(
         teacher=teacher,
         teacher_weights=teacher_weights,
         ignore_labels=ignore_labels,
+        max_loss=max_loss,
+        min_agreement=min_agreement,
         quiet=quiet,
         **_given(options),
     )
     _show_json(scores) if json else _show(summaries.of_scores(scores))
+    for failure in scores.failures:
+        print(f"stillhouse: {failure}", file=sys.stderr)
+    return 0 if scores.passed else 3
 
 
 @app.command
@@ -234,5 +244,17 @@ def run(arguments: list[str]) -> int:
     return status
 
 
+def _under_torchrun(status: int) -> int:
+    """It exits with 1 whatever a process exits with, and stops the others as soon as one has failed."""
+    from stillhouse.training.ranks import is_first_process
+
+    if not is_first_process():
+        # The first process may still be printing the figures.
+        return 0 if status == 3 else status
+    print(f"stillhouse: the exit status is {status}, which torchrun turns into 1", file=sys.stderr)
+    return status
+
+
 def main() -> None:
-    sys.exit(run(sys.argv[1:]))
+    status = run(sys.argv[1:])
+    sys.exit(_under_torchrun(status) if status > 1 and "TORCHELASTIC_RUN_ID" in os.environ else status)
