@@ -1,17 +1,21 @@
 """The device, its precision, and networks set up to run fast on it."""
 
 import ctypes
+import math
 import platform
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.network import Network
-from stillhouse.graph.structure import Graph
+from stillhouse.graph.structure import Graph, map_leaves
+
+_LARGEST_BFLOAT16 = torch.finfo(torch.bfloat16).max
 
 
 @dataclass(frozen=True)
@@ -22,13 +26,26 @@ class Hardware:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
+    @contextmanager
+    def exact(self) -> Iterator[None]:
+        """Float32 keeps all its bits. By default cuDNN's convolutions round it to TF32, which has ten of the 23."""
+        kinds: list[Any] = [torch.backends.cudnn.conv, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+        rounding = [kind for kind in kinds if self.is_gpu and kind.fp32_precision == "tf32"]
+        try:
+            for kind in rounding:
+                kind.fp32_precision = "ieee"
+            yield
+        finally:
+            for kind in rounding:
+                kind.fp32_precision = "tf32"
+
     def floats(self, images: Tensor) -> Tensor:
         """Bytes or floats from anywhere, as the networks want them."""
         images = images.to(self.device)
         return (images / 255 if images.dtype == torch.uint8 else images).contiguous(memory_format=torch.channels_last)
 
     def network(self, graph: Graph, fixed: Collection[str]) -> Network:
-        network = Network(graph, fixed).to(self.device)
+        network = Network(_within_bfloat16(graph) if self.bfloat16 else graph, fixed).to(self.device)
         for tensor in network.named_tensors().values():
             if tensor.ndim == 4:
                 tensor.data = tensor.data.contiguous(memory_format=torch.channels_last)
@@ -76,6 +93,22 @@ class Hardware:
     def wait(self) -> None:
         if self.is_gpu:
             torch.cuda.synchronize(self.device)
+
+
+def _within_bfloat16(graph: Graph) -> Graph:
+    """Padding, masks and open bounds use the extremes of float32, which in bfloat16 are an error or an infinity."""
+
+    def number(leaf: Any) -> Any:
+        is_too_large = isinstance(leaf, float) and _LARGEST_BFLOAT16 < abs(leaf) < math.inf
+        return math.copysign(_LARGEST_BFLOAT16, leaf) if is_too_large else leaf
+
+    def tensor(stored: Tensor) -> Tensor:
+        if not stored.is_floating_point() or not (stored.abs() > _LARGEST_BFLOAT16).any():
+            return stored
+        return stored.clamp(-_LARGEST_BFLOAT16, _LARGEST_BFLOAT16).where(stored.isfinite(), stored)
+
+    nodes = [replace(n, args={key: map_leaves(value, number) for key, value in n.args.items()}) for n in graph.nodes]
+    return replace(graph, nodes=nodes, tensors={name: tensor(stored) for name, stored in graph.tensors.items()})
 
 
 def choose_hardware(name: str, precision: str, local_rank: int | None = None) -> Hardware:

@@ -1,5 +1,6 @@
 """The processes that `torchrun` starts, or just this one."""
 
+import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -68,15 +70,35 @@ class Ranks:
         return kind(str(error)) if (kind := next(kinds, None)) else RuntimeError(f"rank {self.rank} failed: {error!r}")
 
     def gathered(self, value: T) -> list[T]:
-        """Every rank's value for the first rank, and nothing for the others."""
+        """Every rank's value for the first rank, and nothing for the others. Tensors that travel arrive on the CPU."""
         if self.count == 1:
             return [value]
         values: list[Any] | None = [None] * self.count if self.leads else None
-        dist.gather_object(value, values, group=self.control)
-        return values or []
+        # A pickled CUDA tensor would be rebuilt on its sender's GPU, which the first rank must not use or may not have.
+        torch.save(value, packed := io.BytesIO())
+        dist.gather_object(packed.getvalue(), values, group=self.control)
+        return [torch.load(io.BytesIO(each), map_location="cpu", weights_only=False) for each in values or []]
+
+    @contextmanager
+    def on_all_cores(self) -> Iterator[None]:
+        """For work that the first rank does while the others wait. `torchrun` leaves each process one thread."""
+        if self.count == 1 or not self.leads:
+            yield
+            return
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(threads, _cores()))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def synchronised(self, module: nn.Module) -> nn.Module:
         return module if self.count == 1 else DistributedDataParallel(module, find_unused_parameters=True)
+
+
+def _cores() -> int:
+    physical = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(physical, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else physical
 
 
 def is_first_process() -> bool:
@@ -92,7 +114,9 @@ def joined() -> Iterator[Ranks]:
     # The others wait while the first rank carves.
     patience = timedelta(hours=6)
     if ours:
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=patience)
+        # Some builds for CUDA, such as those for Windows, have no NCCL. Gloo then carries the GPUs' gradients too.
+        has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        dist.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=patience)
     try:
         control = dist.new_group(backend="gloo", timeout=patience)
         yield Ranks(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_RANK", "0")), control)
