@@ -176,6 +176,35 @@ def test_a_transformers_folder_agrees_with_its_own_processor(processor, photogra
     assert stillhouse.inspect(f"hf:{tmp_path}/model").description.classes == ("a", "b", "c")
 
 
+def timm_folder(folder, classes=3, **preprocessing):
+    """As timm publishes it. A setting of None is left out."""
+    module = timm.create_model("resnet10t", num_classes=classes).eval()
+    timm.models._hub.save_for_hf(module, folder, {"label_names": list("abc")[:classes]}, safe_serialization=True)
+    config = json.loads((folder / "config.json").read_text())
+    config.pop("model_args", None)
+    stated = config["pretrained_cfg"] | {"input_size": [3, 48, 48]} | preprocessing
+    config["pretrained_cfg"] = {key: value for key, value in stated.items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(config))
+    return module
+
+
+@pytest.mark.parametrize("crop_mode", ["center", "squash"])
+def test_a_timm_model_opens_through_transformers(crop_mode, photograph, tmp_path):
+    module = timm_folder(folder := tmp_path / "model", crop_mode=crop_mode, mean=[0.2, 0.4, 0.6])
+    pixels = transformers.AutoImageProcessor.from_pretrained(folder)(Image.open(photograph))["pixel_values"]
+    expected = module(pixels).softmax(1)[0].detach()
+    torch.testing.assert_close(probabilities_of(f"hf:{folder}", photograph), expected, atol=1e-4, rtol=0)
+    assert load_teacher(f"hf:{folder}", TeacherOptions()).description.classes == ("a", "b", "c")
+
+
+@pytest.mark.parametrize("library", ["hf", "timm"])
+@pytest.mark.parametrize(("change", "cause"), [({"mean": None}, "give --mean"), ({"classes": 0}, "embedding")])
+def test_a_timm_folder_without_a_normalisation_or_a_head_is_refused(library, change, cause, tmp_path):
+    timm_folder(tmp_path, **change)
+    with pytest.raises(stillhouse.InputError, match=cause):
+        load_teacher(f"{library}:{tmp_path}", TeacherOptions())
+
+
 class Vendor(nn.Module):
     """NHWC, BGR, 0 to 255, and probabilities."""
 

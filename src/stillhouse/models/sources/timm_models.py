@@ -101,7 +101,7 @@ def teacher(name: str, checkpoint: Checkpoint | None, options: TeacherOptions) -
     if str(arguments.get("model")).startswith(f"{name}."):
         # The tag that training began from has its own preprocessing.
         outline = _outline(name := arguments["model"])
-    stated = _preprocessing(name, outline, arguments, options)
+    stated = _preprocessing(name, outline.pretrained_cfg, arguments, options)
 
     module: Any
     if checkpoint is None:
@@ -118,8 +118,17 @@ def teacher(name: str, checkpoint: Checkpoint | None, options: TeacherOptions) -
             checkpoint,
         )
     if module.num_classes == 0:
-        raise InputError(f"timm:{name} is no classifier: it is a backbone without a head")
+        raise InputError(f"timm:{name} is no classifier: it is a backbone without a head, which gives an embedding")
     source = Source(module, classes=None if fine_tuned else _class_names(name, module))
+    return _prepared(source, stated, channels)
+
+
+def prepared_as_configured(source: Source, name: str, config: dict[str, Any], options: TeacherOptions) -> Source:
+    """For a timm model that another library has opened. `config` is its `pretrained_cfg`."""
+    return _prepared(source, _preprocessing(name, config, {}, options), config.get("input_size", [3])[0])
+
+
+def _prepared(source: Source, stated: _Preprocessing, channels: int) -> Source:
     source.mean, source.std = (
         values if values and len(values) in (1, channels) else None for values in (stated.mean, stated.std)
     )
@@ -138,9 +147,10 @@ def _weights_file(folder: Path) -> Path | None:
     return files[0] if len(files) == 1 else None
 
 
-def _preprocessing(name: str, outline: Any, arguments: dict[str, Any], options: TeacherOptions) -> _Preprocessing:
+def _preprocessing(
+    name: str, config: dict[str, Any], arguments: dict[str, Any], options: TeacherOptions
+) -> _Preprocessing:
     """The user's word over the training script's, and that over the config's, as `timm.data.resolve_data_config`."""
-    config = outline.pretrained_cfg
     if Path(name).is_dir():
         # timm fills in ImageNet's figures where a folder has none.
         written = json.loads((Path(name) / "config.json").read_text(encoding="utf-8-sig"))

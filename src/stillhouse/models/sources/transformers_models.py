@@ -54,6 +54,8 @@ def _fine_tuned(name: str, checkpoint: Checkpoint) -> Any:
 def teacher(name: str, checkpoint: Checkpoint | None, options: TeacherOptions) -> Source:
     if checkpoint is None:
         classes = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False).num_labels
+        if not classes:
+            raise InputError(f"hf:{name} is no classifier: it is a backbone without a head, which gives an embedding")
         sketch(lambda: untrained(name, classes, 3))
         module, loading = transformers.AutoModelForImageClassification.from_pretrained(
             name, trust_remote_code=False, **_LOADING
@@ -71,6 +73,11 @@ def teacher(name: str, checkpoint: Checkpoint | None, options: TeacherOptions) -
         source.classes = tuple(config.id2label[index] for index in range(config.num_labels))
     if config.problem_type == "multi_label_classification":
         source.outputs = "sigmoid"
+    if config.model_type == "timm_wrapper":
+        from stillhouse.models.sources.timm_models import prepared_as_configured
+
+        # Its processor is timm's own transform, and would fill in ImageNet's figures where the config has none.
+        return prepared_as_configured(source, name, getattr(config, "pretrained_cfg", None) or {}, options)
     if not Path(name).is_dir() or any(Path(name).glob("*processor_config.json")):
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         _measure_processor(processor, getattr(config, "num_channels", 3), source)
