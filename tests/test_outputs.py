@@ -4,7 +4,9 @@ from collections import namedtuple
 
 import numpy as np
 import pytest
+import timm
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import teachers
@@ -96,6 +98,55 @@ def test_a_classifier_that_says_no_to_all_noise_is_no_regressor():
     whiteness = nn.Linear(3, 1)
     whiteness.weight.data[:], whiteness.bias.data[:] = 10, -27
     assert read(Function(lambda x, layer: layer(x.mean((2, 3))), whiteness), **SHAPE).description.logits == 1
+
+
+def pooled(*layers, width=16):
+    return lively(nn.Sequential(nn.Conv2d(3, width, 3), nn.ReLU(), *layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+
+
+def on_features(head):
+    module = lively(teachers.Small(blocks=1))
+    module.head = nn.Identity()
+    prototypes = torch.randn(32, 16)
+    return Function(lambda x, net: head(net(x), prototypes), module)
+
+
+EMBEDDINGS = {
+    "unit length": lambda: ending_in(F.normalize, logits=10),
+    "another fixed length": lambda: ending_in(lambda y: 30 * y / y.norm(dim=1, keepdim=True)),
+    "after a residual block": lambda: on_features(lambda features, _: features),
+    "MobileNet": lambda: pooled(nn.Conv2d(16, 96, 1), nn.BatchNorm2d(96), nn.ReLU6()),
+    "MnasNet": lambda: pooled(nn.Conv2d(16, 1280, 1), nn.ReLU()),
+    "VGG": lambda: pooled(nn.Conv2d(16, 64, 3), nn.ReLU()),
+    "ViT": lambda: timm.models.VisionTransformer(16, 8, embed_dim=24, depth=1, num_heads=3, num_classes=0).eval(),
+}
+CLASSIFIERS = {
+    "SqueezeNet": lambda: pooled(nn.Conv2d(16, 1000, 1), nn.ReLU()),
+    "SqueezeNet of 64 classes": lambda: pooled(nn.Conv2d(16, 64, 1), nn.ReLU()),
+    "all convolutions": lambda: pooled(nn.Conv2d(16, 10, 3), nn.BatchNorm2d(10), nn.ReLU()),
+    "a last layer that narrows": lambda: pooled(nn.Conv2d(48, 32, 3), nn.ReLU(), width=48),
+    "Darknet": lambda: pooled(nn.Conv2d(16, 1024, 1)),
+    "cosines": lambda: on_features(lambda f, each: 16 * F.linear(F.normalize(f), F.normalize(each))),
+    "cosines spelt out": lambda: on_features(lambda f, each: (F.normalize(f)[:, None] * F.normalize(each)).sum(2)),
+    "distances": lambda: on_features(lambda f, each: -(f[:, None] - each).square().mean(2)),
+}
+
+
+@pytest.mark.parametrize("kind", EMBEDDINGS)
+def test_an_embedding_is_refused_unless_it_is_said_to_be_classes(kind, given):
+    spec = given(EMBEDDINGS[kind]())
+    with pytest.raises(InputError, match=r"embedding.*--outputs softmax"):
+        read(spec, **SHAPE)
+    with pytest.raises(InputError, match="embedding"):
+        load_scorer(spec, TeacherOptions(mean=0, std=1, **SHAPE))
+    assert read(spec, **SHAPE, outputs="softmax").description.outputs == "softmax"
+
+
+@pytest.mark.parametrize("kind", CLASSIFIERS)
+def test_a_classifier_that_does_not_end_in_a_linear_layer_is_no_embedding(kind, given):
+    module = CLASSIFIERS[kind]()
+    for found in both_readings(given(module)):
+        torch.testing.assert_close(found, module(BATCH).softmax(1), atol=1e-4, rtol=0)
 
 
 def two_heads(wrap):

@@ -16,6 +16,7 @@ from stillhouse.limits import MAX_CLASSES, check_input_shape
 from stillhouse.models import heads
 from stillhouse.models.classifier import Classifier, Description, Native
 from stillhouse.models.conventions import Convention
+from stillhouse.models.embeddings import refuse_embedding
 from stillhouse.models.endings import Reading, read_ending
 from stillhouse.models.label_files import read_labels
 from stillhouse.models.regressors import refuse_regressor
@@ -59,8 +60,14 @@ class Understood:
         reading, graph = read_ending(graph, heads.as_rows(self.seen))
         return Classifier(graph, self.description(reading))
 
-    def refuse_regressor(self, classifier: Classifier) -> None:
-        """Unless the user or the model's own config says that its one number is a logit."""
+    def may_be_embedding(self, description: Description) -> bool:
+        is_vouched_for = self.options.outputs or self.source.outputs or description.classes
+        return description.logits > 1 and description.native.emits == "logits" and not is_vouched_for
+
+    def refuse_other_models(self, classifier: Classifier) -> None:
+        """Embeddings and regressors, unless the user or the model's own config says that its numbers are logits."""
+        if self.may_be_embedding(classifier.description):
+            refuse_embedding(classifier.graph)
         is_one_number = classifier.description.logits == 1 and classifier.description.native.emits == "logits"
         if is_one_number and not (self.options.outputs or self.source.outputs):
             refuse_regressor(classifier.graph)
@@ -101,7 +108,7 @@ def traced(understood: Understood, module: nn.Module) -> Classifier:
     weights = {name for node in layers for name in node.inputs} & graph.tensors.keys()
     classifier = understood.classifier(replace(graph, learned=graph.learned | weights))
     check_images_are_independent(partial(run_graph, classifier.graph), understood.shape)
-    understood.refuse_regressor(classifier)
+    understood.refuse_other_models(classifier)
     return classifier
 
 

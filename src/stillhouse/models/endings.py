@@ -15,12 +15,12 @@ from torch import Tensor
 
 from stillhouse.errors import InputError
 from stillhouse.graph.network import evaluate_node, value_shapes
+from stillhouse.graph.operators import PRODUCTS
 from stillhouse.graph.structure import Graph, Node, PerImage, Ref
 from stillhouse.models.classifier import Emits, Outputs
 
 _TINY, _EPSILON, _SLACK = 1e-30, 1e-7, 1e-4
 _SCALES = (0.3, 1.0, 2.0, 3.0, 5.0, 10.0, 20.0, 1e3, 1e6)
-_PRODUCTS = {"conv2d", "conv1d", "conv_transpose2d.input", "linear", "matmul", "scaled_dot_product_attention"}
 _SQUASHES = {"softmax.int", "log_softmax.int", "sigmoid", "log_sigmoid"}
 
 Trial = dict[str, Tensor]
@@ -72,6 +72,11 @@ def read_ending(graph: Graph, seen: Tensor) -> tuple[Reading, Graph]:
     return reading, graph.edited(graph.nodes + _inverse(reading, graph.output))
 
 
+def made_up_scores(graph: Graph) -> Tensor:
+    """What the graph gives for results of its last layers from small to huge."""
+    return torch.cat([trial[graph.output] for trial in _trials(graph, _tail(graph))])
+
+
 def _reading(scores: Tensor, seen: Tensor) -> Reading:
     if sum_to(scores, 1):
         return Reading("probabilities", "softmax")
@@ -91,7 +96,7 @@ def _reading(scores: Tensor, seen: Tensor) -> Reading:
 def _tail(graph: Graph) -> list[Node]:
     needed, tail = {graph.output}, []
     for node in reversed(graph.nodes):
-        if node.name in needed and node.op not in _PRODUCTS:
+        if node.name in needed and node.op not in PRODUCTS:
             needed.update(node.inputs)
             tail.append(node)
     return tail[::-1]

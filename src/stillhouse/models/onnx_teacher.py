@@ -9,12 +9,13 @@ from torch import Tensor
 
 from stillhouse.errors import InputError
 from stillhouse.graph.structure import Graph
-from stillhouse.graph.tracing import trace_one_image
+from stillhouse.graph.tracing import probe_images, run_graph, trace_one_image
 from stillhouse.models.classifier import Classifier, Description
 from stillhouse.models.describing import Understood, check_images_are_independent, redescribe, understand
+from stillhouse.models.embeddings import refuse_embedding
 from stillhouse.models.endings import Reading, plain_logits, read_ending, sum_to
 from stillhouse.models.heads import as_rows
-from stillhouse.models.onnx_import.checking import check_against_runtime, check_rewriting
+from stillhouse.models.onnx_import.checking import check_against_runtime, check_rewriting, keep_clipping_that_matters
 from stillhouse.models.onnx_import.finishing import finished
 from stillhouse.models.onnx_import.interpreter import Interpreter
 from stillhouse.models.sources.onnx_files import Outline, Runtime
@@ -56,6 +57,14 @@ class _Opened:
 
         return trace_one_image(scores, interpreter.named_constants(), self.understood.shape)
 
+    def unrounded(self, graph: Graph) -> Understood:
+        """With the float graph's scores as those seen. Rounded probabilities need not add up, and would mislead."""
+        if not self.runtime.outline.is_quantised:
+            return self.understood
+        images = probe_images(len(seen := self.understood.seen), self.understood.shape)
+        scores = torch.cat([run_graph(graph, image) for image in images.split(1)])
+        return replace(self.understood, seen=scores.reshape(seen.shape))
+
     def completed(self, description: Description) -> Description:
         sizes = tuple(self.fed(torch.zeros(1, *description.input_shape)).shape[1:])
         native = replace(
@@ -70,12 +79,24 @@ class _Opened:
         return lambda images: reading.logits(scores_of(images))
 
     def check_independence(self, reading: Reading) -> None:
-        # Dynamic quantisation takes its scale from the whole batch, which moves the answers by a rounding error.
+        # A dynamically quantised file is only ever run on one image at a time.
         if self.runtime.batch != 1 and not self.runtime.outline.is_dynamically_quantised:
             # Near 0 and 1, the logit of a probability is mostly rounding error.
             limit = 7 if reading.outputs == "sigmoid" and reading.emits != "logits" else torch.inf
             logits_of = self.logits(reading)
             check_images_are_independent(lambda x: logits_of(x).clamp(-limit, limit), self.understood.shape)
+
+    def refuse_embedding(self, description: Description) -> None:
+        """For a file that is only scored. It is imported only where it ends in more than a layer, and if it can be."""
+        outline = self.runtime.outline
+        ending = {outline.operators[name] for name in outline.tail(self.understood.head)}
+        if ending <= _KEEP_LOGITS - {"Relu"} or not self.understood.may_be_embedding(description):
+            return
+        try:
+            graph = finished(self.graph_for_one_image(self.interpreter()))
+        except InputError:
+            return
+        refuse_embedding(graph)
 
 
 def describes_itself(path: Path) -> bool:
@@ -88,16 +109,22 @@ def scorer(path: Path, options: TeacherOptions) -> tuple[Callable[[Tensor], Tens
     if opened.stored:
         return opened.logits(plain_logits(seen.shape[1])), opened.stored
     reading = _evident_reading(opened.runtime.outline, opened.understood.head, seen)
-    reading = reading or read_ending(opened.graph_for_one_image(opened.interpreter()), seen)[0]
+    if reading is None:
+        graph = opened.graph_for_one_image(opened.interpreter())
+        reading, _ = read_ending(graph, as_rows(opened.unrounded(graph).seen))
     opened.check_independence(reading)
-    return opened.logits(reading), opened.completed(opened.understood.description(reading))
+    description = opened.completed(opened.understood.description(reading))
+    opened.refuse_embedding(description)
+    return opened.logits(reading), description
 
 
 def load(path: Path, options: TeacherOptions, stated_wins: bool = False) -> Classifier:
     opened = _open(path, options, stated_wins)
     understood, interpreter = opened.understood, opened.interpreter()
+    if opened.runtime.outline.is_quantised:
+        keep_clipping_that_matters(interpreter, opened.runtime, understood)
     graph = opened.graph_for_one_image(interpreter)
-    literal = Classifier(graph, opened.stored) if opened.stored else understood.classifier(graph)
+    literal = Classifier(graph, opened.stored) if opened.stored else opened.unrounded(graph).classifier(graph)
     if not opened.stored:
         opened.check_independence(Reading(literal.description.native.emits, literal.description.outputs))
     check_against_runtime(interpreter, opened.runtime, understood)
@@ -106,7 +133,7 @@ def load(path: Path, options: TeacherOptions, stated_wins: bool = False) -> Clas
     classifier = Classifier(finished(literal.graph), description)
     check_rewriting(literal.graph, classifier.graph, path)
     if not opened.stored:
-        understood.refuse_regressor(classifier)
+        understood.refuse_other_models(classifier)
     return classifier
 
 
@@ -118,7 +145,7 @@ def _open(path: Path, options: TeacherOptions, stated_wins: bool = False) -> _Op
     if stored := outline.stored_description():
         stored = stored if stated_wins else redescribe(stored, options)
         options = TeacherOptions(input_shape=stored.input_shape, mean=(0,), std=(1,), layout="nchw")
-    elif outline.metadata.get("Image.NominalPixelRange", "").lower() == "nominalrange_0_255":
+    elif outline.takes_0_to_255:
         options = options.model_copy(update={"input_range": options.input_range or 255})
     source = runtime.source(options.layout)
     understood = understand(source, options, lambda: {name: outline.lineage(name) for name in runtime.outputs})

@@ -10,13 +10,16 @@ from torch import Tensor
 
 from stillhouse.errors import InputError
 
-# How quantised activations are run: as the float graph, kept within their ranges, or also rounded as in the file.
+# How a quantised activation is run: as in the float graph, kept within its range, or also rounded as in the file.
 Fidelity = Literal["float", "saturated", "rounded"]
 
 
 @dataclass(frozen=True)
 class Call:
-    """One node with its inputs. `varying` are the values that depend on the pixels, and `batch` is the file's own."""
+    """One node with its inputs. `varying` are the values that depend on the pixels, and `batch` is the file's own.
+
+    A quantiser that rounds notes in `overshoots` how far values have passed its range.
+    """
 
     node: ir.Node
     inputs: list[Any]
@@ -24,6 +27,7 @@ class Call:
     varying: Collection[ir.Value]
     batch: int
     fidelity: Fidelity
+    overshoots: dict[ir.Node, float]
 
     def __getitem__(self, index: int) -> Any:
         """None for an optional input that is left out."""

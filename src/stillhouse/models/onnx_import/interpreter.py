@@ -27,7 +27,10 @@ Values = dict[ir.Value, Any]
 
 
 class Interpreter:
-    """Only the nodes that `output` needs are run. `batch` is the number of images that the file was made for."""
+    """Only the nodes that `output` needs are run. `batch` is the number of images that the file was made for.
+
+    `clipping` has the quantisers whose ranges hold in the float graph too.
+    """
 
     def __init__(self, path: Path, output: str, batch: int) -> None:
         model = ir.from_proto(_without_types(read_model(path)))
@@ -39,6 +42,8 @@ class Interpreter:
         self._opset = model.opset_imports.get("") or model.opset_imports["ai.onnx"]
         self._input = next(value for value in model.graph.inputs if value.name not in model.graph.initializers)
         self.nodes = _needed(list(model.graph), output)
+        self.clipping: Collection[ir.Node] = ()
+        self.overshoots: dict[ir.Node, float] = {}
         self._varying = {self._input}
         self._constants: Values = {}
         for node in _with_branches(self.nodes):
@@ -91,7 +96,8 @@ class Interpreter:
         if node.op_type == "Constant":
             return
         inputs = [None if value is None else values[value] for value in node.inputs]
-        call = Call(node, inputs, self._opset, self._varying, self._batch, fidelity)
+        fidelity = "saturated" if fidelity == "float" and node in self.clipping else fidelity
+        call = Call(node, inputs, self._opset, self._varying, self._batch, fidelity, self.overshoots)
         try:
             results = self._branch(call, values) if node.op_type == "If" else OPERATORS[node.op_type](call)
         except InputError:

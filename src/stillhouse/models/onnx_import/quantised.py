@@ -61,15 +61,29 @@ def _quantised(call: Call, x: Tensor, index: int) -> Tensor:
     levels = torch.iinfo(stated if call[index + 1] is None else call[index + 1].dtype)
     scale, zero = (_along(call, call[index + i], x, call.attribute("axis", 1)) for i in (0, 1))
     low, high = (levels.min - zero) * scale, (levels.max - zero) * scale
-    if call.fidelity == "rounded" or call.node.outputs[0] not in call.varying:
+    if call.node.outputs[0] not in call.varying:
         return ((x / scale).round() * scale).clamp(low, high)
+    if call.varies(index):  # The range follows the image, so nothing passes it.
+        return (x / scale).round() * scale if call.fidelity == "rounded" else x
+    if call.fidelity == "rounded":
+        # The root mean square, in steps. What a ReLU takes off is no overshoot.
+        passed = (x - x.clamp(low.where(low != 0, -torch.inf), high)) / scale
+        call.overshoots[call.node] = max(float(passed.square().mean().sqrt()), call.overshoots.get(call.node, 0))
+        return ((x / scale).round() * scale).clamp(low, high)
+    # Quantisers drop a ReLU or a Clip that the range implies.
+    if scale.numel() == 1 and (bounds := _bounds_of_clip(float(low), float(high), float(scale))):
+        return F.hardtanh(x, *bounds)
     if call.fidelity == "saturated":
-        return x.clamp(low, high)
-    # Quantisers drop a ReLU or a Clip that the range implies. Any other range is only what calibration happened to see.
-    width = (high - low).max()
-    if width >= 0.5 and (width - width.round()).abs() < 1e-5 * width:
-        return x.clamp(float(low.min()), float(high.max()))
+        return F.hardtanh(x, float(low), float(high)) if scale.numel() == 1 else x.clamp(low, high)
     return x if low.any() else x.relu()
+
+
+def _bounds_of_clip(low: float, high: float, step: float) -> tuple[float, float] | None:
+    """Those of the Clip that a range stands for. Calibration by a histogram ends a little short, such as at 5.997."""
+    width = high - low
+    if 0.5 <= width <= 6 + step and abs(low - round(low)) < step and abs(high - round(high)) < step:
+        return float(round(low)), float(round(high))
+    return (low, high) if width >= 0.5 and abs(width - round(width)) < 1e-5 * width else None
 
 
 def _dynamic(call: Call) -> Tensor:

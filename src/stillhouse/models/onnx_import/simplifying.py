@@ -80,7 +80,7 @@ def keep_channels_first(editor: Editor, node: Node) -> Node | None:
 
 def drop_idle_clamp(editor: Editor, node: Node) -> str | None:
     """Every quantiser whose range starts at 0 looks like a ReLU, even where nothing is negative."""
-    if node.op not in ("relu", "clamp"):
+    if node.op not in ("relu", "clamp", "hardtanh"):
         return None
     (low, high), (least, most) = _bounds(editor, node.name, node), _bounds(editor, node["self"])
     return node["self"] if low <= least and most <= high + 1e-6 else None
@@ -94,6 +94,8 @@ def _bounds(editor: Editor, name: str, node: Node | None = None) -> tuple[float,
     if node.op == "clamp":
         low, high = node.args["min"], node.args["max"]
         return -inf if low is None else low, inf if high is None else high
+    if node.op == "hardtanh":
+        return node.args["min_val"], node.args["max_val"]
     if node.op == "avg_pool2d" or (node.op == "mul.Tensor" and node.ref("other")):
         return (0, inf) if all(_bounds(editor, part)[0] >= 0 for part in node.inputs) else (-inf, inf)
     if node.op == "cat":

@@ -2,7 +2,7 @@
 
 import ast
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from math import prod
@@ -28,7 +28,7 @@ _INPUT_DTYPES: dict[str, Any] = {"tensor(float)": "float32", "tensor(float16)": 
 _SCORE_TYPES = ("tensor(float)", "tensor(float16)", "tensor(double)")
 _PRODUCTS = ("Conv", "Gemm", "MatMul")  # Also within the names of their quantised and fused forms.
 _UNCHANGED = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "QuantizeLinear", "DequantizeLinear"}
-_PIXEL_FORMATS: dict[str, Literal["rgb", "bgr"]] = {"rgb8": "rgb", "bgr8": "bgr"}
+_PIXEL_FORMATS: dict[str, Literal["rgb", "bgr"]] = {"rgb8": "rgb", "bgr8": "bgr", "gray8": "rgb"}
 
 
 def is_product(operator: str) -> bool:
@@ -60,14 +60,34 @@ class Outline:
         }
         # The classes of each output that is a map from class to score.
         self.maps = {node.output[0]: _keys(node) for node in model.graph.node if node.op_type == "ZipMap"}
+        self.is_dynamically_quantised = self._takes_ranges_from_input(model)
+
+    def _takes_ranges_from_input(self, model: onnx.ModelProto) -> bool:
+        """By an operator for that, or by a scale that is worked out from the images."""
+        nodes = list(_with_inner([*model.graph.node, *(node for each in model.functions for node in each.node)]))
+        fed = {each.name for each in model.graph.input} - {each.name for each in model.graph.initializer}
+        scales = (node.input[1] for node in nodes if node.op_type == "QuantizeLinear" and len(node.input) > 1)
+        return any(node.op_type.startswith("DynamicQuantize") for node in nodes) or any(
+            not fed.isdisjoint(ancestors(scale, self.inputs_of)) for scale in scales
+        )
 
     @property
     def is_quantised(self) -> bool:
         return self.is_dynamically_quantised or "QuantizeLinear" in self.operators.values()
 
+    def _about_image(self, key: str) -> str:
+        """The specification of these keys and values ignores their case."""
+        return next((text.lower() for name, text in self.metadata.items() if name.lower() == f"image.{key}"), "")
+
     @property
-    def is_dynamically_quantised(self) -> bool:
-        return any(operator.startswith("DynamicQuantize") for operator in self.operators.values())
+    def channel_order(self) -> Literal["rgb", "bgr"] | None:
+        return _PIXEL_FORMATS.get(self._about_image("bitmappixelformat"))
+
+    @property
+    def takes_0_to_255(self) -> bool:
+        """Eight-bit pixels run that far, unless the file states another range."""
+        stated = self._about_image("nominalpixelrange")
+        return stated == "nominalrange_0_255" if stated else self.channel_order is not None
 
     def stored_description(self) -> Description | None:
         """Our own files describe themselves."""
@@ -119,6 +139,13 @@ class Outline:
         return None
 
 
+def _with_inner(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _with_inner(attribute.g.node)
+
+
 def _keys(zip_map: onnx.NodeProto) -> list[str | int]:
     return [key for each in zip_map.attribute for key in (*(text.decode() for text in each.strings), *each.ints)]
 
@@ -149,15 +176,18 @@ class Runtime(nn.Module):
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         if not self.outputs:
             return {}
-        if self.batch is None:
+        # Dynamic quantisation takes one range from a whole batch, so there each image is run with no other.
+        is_alone = self.outline.is_dynamically_quantised
+        if self.batch is None and not is_alone:
             # Many files declare a free batch, yet have the size 1 written into a reshape.
             with suppress(Exception):
                 outputs = self.run(images)
                 if all(output.shape[:1] == images.shape[:1] for output in outputs.values()):
                     return outputs
         batch = self.batch or 1
-        parts = [self.run(part[torch.arange(batch) % len(part)]) for part in images.split(batch)]
-        return {name: _joined([part[name] for part in parts], batch)[: len(images)] for name in self.outputs}
+        parts = [self.run(part[torch.arange(batch) % len(part)]) for part in images.split(1 if is_alone else batch)]
+        rows = {name: _joined([part[name] for part in parts], batch) for name in self.outputs}
+        return {name: each[:: batch if is_alone else 1][: len(images)] for name, each in rows.items()}
 
     def run(self, images: Tensor) -> dict[str, Tensor]:
         pixels = self.shaped(images.round() if self.input_dtype == "uint8" else images).numpy()
@@ -173,7 +203,7 @@ class Runtime(nn.Module):
 
     def source(self, layout: str | None) -> Source:
         source, sizes = Source(self, input_name=self.input_name, input_dtype=self.input_dtype), self.sizes
-        source.channel_order = _PIXEL_FORMATS.get(self.outline.metadata.get("Image.BitmapPixelFormat", "").lower())
+        source.channel_order = self.outline.channel_order
         if len(sizes) == 3:
             channels_last = layout == "nhwc" if layout else sizes[2] in (1, 3) and sizes[0] not in (1, 3)
             source.layout = "nhwc" if channels_last else "nchw"
