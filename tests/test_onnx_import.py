@@ -20,6 +20,7 @@ from onnx_kit import Function, assert_logits, edited, export, images, lively, op
 from stillhouse import InputError
 from stillhouse.graph.folding import fold
 from stillhouse.graph.network import Network
+from stillhouse.models import onnx_teacher
 from stillhouse.models.loading import load_scorer
 from stillhouse.models.onnx_import import interpreter
 from stillhouse.models.storage import load_classifier, save_classifier
@@ -175,6 +176,43 @@ def test_a_custom_vision_file(tmp_path):
     assert imported.description.classes == ("rust", "dent")
 
 
+@pytest.mark.parametrize(
+    ("metadata", "given", "white"),
+    [
+        ({"Image.BitmapPixelFormat": "Bgr8"}, None, 255),
+        ({"image.bitmappixelformat": "RGB8"}, None, 255),
+        ({"Image.BitmapPixelFormat": "Gray8"}, None, 255),
+        ({"Image.BitmapPixelFormat": "Rgb8"}, 1, 1),
+        ({"Image.BitmapPixelFormat": "Rgb8", "Image.NominalPixelRange": "Normalized_0_1"}, None, 1),
+    ],
+)
+def test_eight_bit_pixels_run_to_255_unless_a_range_is_stated(metadata, given, white, file):
+    edited(file, lambda model: helper.set_model_props(model, metadata))
+    assert read(file, input_range=given).description.native.convention.input_range == white
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(2, 2, 1, ceil_mode=True),
+        nn.MaxPool2d((2, 3), (2, 4), (1, 0), ceil_mode=True),
+        nn.MaxPool2d((1, 2), 3, dilation=(1, 3), ceil_mode=True),
+        nn.AvgPool2d((2, 3), (2, 4), (1, 0), ceil_mode=True),
+        nn.AvgPool2d(3, 4, 1, ceil_mode=True),
+    ],
+    ids=str,
+)
+def test_written_pooling_has_as_many_windows_by_the_specification_as_in_pytorch(pool, tmp_path):
+    batch = images(side=15)
+    module = nn.Sequential(nn.Conv2d(3, 4, 1), pool, nn.Flatten(), nn.LazyLinear(5)).eval()
+    expected = module(batch).detach()
+    onnx.save(model := graph_to_onnx(read(module, input_shape=(3, 15, 15)).graph), path := tmp_path / "student.onnx")
+    (pooled,) = (node.output[0] for node in model.graph.node if node.op_type.endswith("Pool"))
+    inferred = next(v for v in onnx.shape_inference.infer_shapes(model).graph.value_info if v.name == pooled)
+    assert [size.dim_value for size in inferred.type.tensor_type.shape.dim[2:]] == list(pool(batch).shape[2:])
+    torch.testing.assert_close(onnx_outputs(path, batch), expected)
+
+
 def test_an_ultralytics_file_names_its_classes_and_its_size(file):
     def describe(model):
         helper.set_model_props(model, {"names": "{1: 'b', 0: 'a', 2: 'c', 3: 'd'}", "imgsz": "[24, 32]"})
@@ -201,6 +239,7 @@ def test_one_image_of_bytes_without_a_batch_axis(convolutional, tmp_path):
 
 
 HALF, TWICE, SMALLER = (np.float32([1, 1, scale, scale]) for scale in (0.5, 2, 0.7))
+LAST_IN_PADDING = {"kernel_shape": [2, 3], "strides": [2, 3], "pads": [0, 2, 1, 1], "ceil_mode": 1}
 
 
 @pytest.mark.parametrize(
@@ -217,6 +256,9 @@ HALF, TWICE, SMALLER = (np.float32([1, 1, scale, scale]) for scale in (0.5, 2, 0
         (7, ("Pad", "a", "b", {"pads": [0, 0, 1, 2, 0, 0, 2, 0], "mode": "reflect"}), {}),
         (7, ("AveragePool", "a", "b", {"kernel_shape": [3, 3], "strides": [2, 2], "auto_pad": "SAME_UPPER"}), {}),
         (12, ("MaxPool", "a", "b", {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1}), {}),
+        (22, ("MaxPool", "a", "b", LAST_IN_PADDING), {}),
+        (22, ("AveragePool", "a", "b", LAST_IN_PADDING), {}),
+        (22, ("AveragePool", "a", "b", LAST_IN_PADDING | {"count_include_pad": 1}), {}),
         (11, ("Softmax", "a", "b", {"axis": 2}), {}),
         (13, ("SpaceToDepth", "a", "b", {"blocksize": 2}), {}),
         (13, ("Gather", "a,i", "b", {"axis": 1}), {"i": [-1, 0]}),
@@ -240,8 +282,8 @@ def test_a_wrong_conversion_is_caught_behind_a_saturated_softmax(tmp_path, monke
 
 
 class Calibration(quantization.CalibrationDataReader):
-    def __init__(self):
-        self.batches = iter([{"x": BATCH.numpy()}, {"x": images(8).numpy()}])
+    def __init__(self, *batches):
+        self.batches = iter({"x": batch.numpy()} for batch in batches)
 
     def get_next(self):
         return next(self.batches, None)
@@ -252,10 +294,63 @@ class Calibration(quantization.CalibrationDataReader):
 def test_a_quantised_file_is_read_as_its_float_graph(form, activations, file, convolutional):
     path, settings = file.with_name("int8.onnx"), {"per_channel": True, "reduce_range": True}
     settings |= {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType[activations]}
-    quantization.quantize_static(file, path, Calibration(), **settings)
+    # Ranges that no image passes.
+    quantization.quantize_static(file, path, Calibration(BATCH, 3 * images(8) - 1), **settings)
     imported = read(path)
     assert_logits(imported, BATCH, convolutional(BATCH))
     assert layers(imported) == layers(read(file))
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+@pytest.mark.parametrize(
+    ("activation", "percentile"), [(nn.ReLU6, 99.999), (nn.Hardtanh, 99.999), (nn.ReLU, 90), (nn.SiLU, 90)]
+)
+def test_the_clipping_that_a_range_does_is_kept(activation, percentile, form, tmp_path):
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), activation(), nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8))
+    module = lively(module.extend([activation(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)]))
+    module[1].weight.data *= 5
+    module[4].weight.data *= 5
+    exact, path = export(module, tmp_path / "float.onnx", BATCH, free_batch=True), tmp_path / "int8.onnx"
+    settings = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType.QUInt8}
+    settings |= {"calibrate_method": quantization.CalibrationMethod.Percentile, "reduce_range": True}
+    settings |= {"extra_options": {"CalibPercentile": percentile}}
+    quantization.quantize_static(exact, path, Calibration(images(8)), **settings)
+    assert_logits(imported := read(path), images(8), onnx_outputs(path, images(8)), share=0.15)
+    assert operators(imported)["relu6"] == (2 if activation is nn.ReLU6 else 0)
+
+
+def test_a_graph_without_the_files_clipping_is_refused(tmp_path, monkeypatch):
+    nodes = [("QuantizeLinear", "a,step,zero", "q"), ("DequantizeLinear", "q,step,zero", "b")]
+    path = between_layers(tmp_path / "model.onnx", nodes, {"step": np.float32(1e-3), "zero": np.uint8(100)})
+    assert_logits(read(path), BATCH, onnx_outputs(path, BATCH), share=0.05)
+    monkeypatch.setattr(onnx_teacher, "keep_clipping_that_matters", lambda *_: None)
+    with pytest.raises(InputError, match="other answers"):
+        read(path)
+
+
+def test_probabilities_cut_short_by_a_range_are_still_a_softmax(tmp_path):
+    nodes = [("Conv", "x,w", "a"), ("GlobalAveragePool", "a", "p"), ("Flatten", "p", "f"), ("Softmax", "f", "s")]
+    nodes += [("QuantizeLinear", "s,step,zero", "q"), ("DequantizeLinear", "q,step,zero", "y")]
+    weights = {"w": 9 * random(3, 3, 3, 3), "step": np.float32(0.4 / 255), "zero": np.uint8(0)}
+    description = read(path := written(tmp_path / "model.onnx", nodes, weights)).description
+    assert load_scorer(path, TeacherOptions(mean=0, std=1))[1] == description
+    assert (description.native.emits, description.outputs) == ("probabilities", "softmax")
+
+
+SCALED_BY_HAND = [("ReduceMax", "a", "top", {"keepdims": 0}), ("Div", "top,levels", "step")]
+SCALED_BY_HAND += [("QuantizeLinear", "a,step,zero", "q")]
+
+
+@pytest.mark.parametrize("batch", ["batch", 2])
+@pytest.mark.parametrize("quantiser", [[("DynamicQuantizeLinear", "a", "q,step,zero")], SCALED_BY_HAND])
+def test_a_dynamically_quantised_file_scores_each_image_alone(quantiser, batch, tmp_path):
+    nodes = [("Conv", "x,w", "a"), *quantiser, ("DequantizeLinear", "q,step,zero", "b"), ("Flatten", "b", "c")]
+    weights = {"w": random(4, 3, 3, 3), "v": random(5, 784).T}
+    weights |= {"levels": np.float32(100), "zero": np.uint8(128)} if len(quantiser) > 1 else {}
+    path = written(tmp_path / "model.onnx", [*nodes, ("MatMul", "c,v", "y")], weights, (batch, 3, 16, 16))
+    unlike = BATCH * torch.tensor([1, 0.1, 0.5]).view(3, 1, 1, 1)
+    alone = torch.stack([onnx_outputs(path, image.expand(2, -1, -1, -1))[0] for image in unlike])
+    torch.testing.assert_close(load_scorer(path, TeacherOptions(mean=0, std=1))[0](unlike), alone)
 
 
 def optimised(path):

@@ -1,7 +1,7 @@
 """ONNX's convolutions, matrix products, poolings and normalisations."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -44,6 +44,17 @@ def _window(call: Call, x: Tensor, kernel: Sequence[int]) -> _Window:
     return _Window(list(kernel), strides, dilations, before, after)
 
 
+def _pooling_window(call: Call, x: Tensor) -> _Window:
+    """A window that would start in the padding is left out. PyTorch cannot know that of padding that we add."""
+    window = _window(call, x, call.attribute("kernel_shape"))
+    if window.suits_pooling or not call.attribute("ceil_mode"):
+        return window
+    axes = zip(x.shape[2:], window.kernel, window.strides, window.dilations, window.before, window.after, strict=True)
+    # Only as much as the last window that starts on the image reaches.
+    after = [min(end, max((k - 1) * d - (size + start - 1) % s, 0)) for size, k, s, d, start, end in axes]
+    return replace(window, after=after)
+
+
 def convolution(call: Call, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.ndim not in (3, 4):
         raise call.unsupported(f"{x.ndim - 2} spatial axes")
@@ -79,7 +90,7 @@ def gemm(call: Call, first: Tensor, second: Tensor, addend: Tensor | None) -> Te
 
 
 def _max_pool(call: Call) -> Tensor:
-    x, window = call[0], _window(call, call[0], call.attribute("kernel_shape"))
+    x, window = call[0], _pooling_window(call, call[0])
     padding = window.before
     if not window.suits_pooling:
         # Repeating the edge changes no maximum, and unlike minus infinity it leaves the range fit for int8.
@@ -91,7 +102,7 @@ def _max_pool(call: Call) -> Tensor:
 
 
 def average_pool(call: Call, x: Tensor) -> Tensor:
-    window = _window(call, x, call.attribute("kernel_shape"))
+    window = _pooling_window(call, x)
     if max(window.dilations) > 1:
         raise call.unsupported("dilations")
     if window.kernel == list(x.shape[2:]) and not any(window.before + window.after):

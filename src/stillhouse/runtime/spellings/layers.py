@@ -95,15 +95,29 @@ def _on_maps(w: Writer, x: Ref, axes: int, spell: Callable[[str], str]) -> str:
     return w.emit("Squeeze", spell(w.emit("Unsqueeze", w.value(x), w.integers([0]))), w.integers([0]))
 
 
+def _pooling(old: Sequence[int], new: Sequence[int], sliding: dict[str, list[int]], ceil_mode: bool) -> dict[str, Any]:
+    """PyTorch leaves out a window that would start in the padding. Before opset 22, ONNX's `ceil_mode` counts it."""
+    kernel, strides, pads = sliding["kernel_shape"], sliding["strides"], sliding["pads"][: len(old)]
+    axes = zip(old, new, kernel, strides, sliding["dilations"], pads, strict=True)
+    reaches = [(count - 1) * s + (k - 1) * d + 1 - size - pad for size, count, k, s, d, pad in axes]
+    if not ceil_mode or all(reach >= pad for reach, pad in zip(reaches, pads, strict=True)):
+        return sliding | {"ceil_mode": ceil_mode}
+    ends = [max(reach, 0) for reach in reaches]
+    # ONNX Runtime wants less padding than the kernel, which only a dilated window can exceed.
+    allowed = [min(end, size - 1) for end, size in zip(ends, kernel, strict=True)]
+    return sliding | {"pads": pads + allowed, "ceil_mode": allowed != ends}
+
+
 def _max_pool(w: Writer, out: Ref, self: Ref, kernel_size: Any, stride: Any, padding: Any, **options: Any) -> str:
-    attributes = window(_each(kernel_size, 2), stride or kernel_size, padding, options["dilation"])
-    return _on_maps(w, self, 2, lambda x: w.emit("MaxPool", x, ceil_mode=options["ceil_mode"], **attributes))
+    sliding = window(_each(kernel_size, 2), stride or kernel_size, padding, options["dilation"])
+    attributes = _pooling(w.shape(self)[-2:], w.shape(out)[-2:], sliding, options["ceil_mode"])
+    return _on_maps(w, self, 2, lambda x: w.emit("MaxPool", x, **attributes))
 
 
 def _average_pool(axes: int, w: Writer, out: Ref, self: Ref, kernel_size: Any, stride: Any, **options: Any) -> str:
-    attributes: dict[str, Any] = window(_each(kernel_size, axes), stride or kernel_size, options["padding"], 1)
+    sliding = window(_each(kernel_size, axes), stride or kernel_size, options["padding"], 1)
+    attributes = _pooling(w.shape(self)[-axes:], w.shape(out)[-axes:], sliding, options["ceil_mode"])
     del attributes["dilations"]
-    attributes["ceil_mode"] = options["ceil_mode"]
     # The two libraries divide differently at the edges, so ask PyTorch what it makes of ones.
     pool = getattr(torch.ops.aten, f"avg_pool{axes}d")
     edges = pool(torch.ones(1, *w.shape(self)[-axes:]), kernel_size, stride, **options)
