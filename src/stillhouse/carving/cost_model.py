@@ -7,7 +7,6 @@ import torch
 
 from stillhouse.graph.cost import Call, Shapes, node_macs
 from stillhouse.graph.structure import INPUT, Graph, Node, PerImage, Ref
-from stillhouse.runtime.onnx_file import outline_to_onnx
 from stillhouse.runtime.target import Target
 
 _LENGTH = 16
@@ -54,19 +53,19 @@ def measure_cost_model(target: Target, int8: bool) -> CostModel:
     widths = {4: 36, 8: 40, 16: 48}  # Each is a multiple of its key, and of no larger key.
     kinds = {"dense": _chain(128, 14, 3), "depthwise": _chain(64, 28, 5, 64), "linear": _chain(384, 8, None)}
     floats = [_chain(16, 1, 1), _chain(64, 28, 1, 64), *(_chain(width, 14, 3) for width in widths.values())]
-    files = [outline_to_onnx(graph, ()) for graph in floats]
+    files = [target.outline(graph, ()) for graph in floats]
     keys = [(kind, eight) for kind in kinds for eight in (False, True)]
-    files += [outline_to_onnx(kinds[k], [n.name for n in kinds[k].layers()] if eight else ()) for k, eight in keys]
+    files += [target.outline(kinds[k], [n.name for n in kinds[k].layers()] if eight else ()) for k, eight in keys]
     call, touching, *seconds = (each / _LENGTH for each in target.latencies(files, 0.6))
     macs = {"dense": 128**2 * 9 * 14**2, "depthwise": 64 * 25 * 28**2, "linear": 384**2 * 8**2}
     by_width = {step: each / width**2 for (step, width), each in zip(widths.items(), seconds, strict=False)}
     rates = {key: each / macs[key[0]] for key, each in zip(keys, seconds[len(widths) :], strict=True)}
     # Between layers in int8, one in float would cost two conversions as well.
     rates["depthwise", True] = min(rates["depthwise", True], 0.8 * rates["depthwise", False])
+    float_multiple = min(step for step, rate in by_width.items() if rate < 1.1 * min(by_width.values()))
     return CostModel(
         rates=rates,
         element=touching / (64 * 28**2),
         call=call,
-        # The kernels for int8 work on sixteen channels at once.
-        multiple=16 if int8 else min(step for step, rate in by_width.items() if rate < 1.1 * min(by_width.values())),
+        multiple=target.engine.int8_channels if int8 else float_multiple,
     )

@@ -12,7 +12,7 @@ from stillhouse.cuts.sensitivity import Change, Site
 from stillhouse.graph.cost import Call, Shapes
 from stillhouse.graph.network import evaluate_node
 from stillhouse.graph.structure import Node
-from stillhouse.runtime.int8 import HEADROOM, quantisable, rounded
+from stillhouse.runtime.int8 import HEADROOM, quantisable, real, rounded
 
 _BITS = 8
 
@@ -47,8 +47,7 @@ class Quantise(Cut):
 
 
 def _in_int8(layer: Node, values: Mapping[str, Tensor]) -> Tensor:
-    numbers, steps = rounded(values[layer["weight"]])
-    weight = (numbers.movedim(0, -1) * steps).movedim(-1, 0)
+    weight = real(*rounded(layer, values[layer["weight"]]))
     if layer.op == "linear":
         return evaluate_node(layer, dict(values), 0, input=_coarse(values[layer["input"]], 1.0), weight=weight)
     result = evaluate_node(layer, dict(values), 0, input=_coarse(values[layer["input"]], HEADROOM), weight=weight)

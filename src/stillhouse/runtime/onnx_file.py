@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.folding import fold
-from stillhouse.graph.network import value_shapes
 from stillhouse.graph.structure import Graph
 from stillhouse.runtime.equalising import equalised
-from stillhouse.runtime.int8 import Int8, Int8Writer
-from stillhouse.runtime.spellings import spelt
-from stillhouse.runtime.writer import Writer
+from stillhouse.runtime.int8 import Int8
+from stillhouse.runtime.int8_writer import Int8Writer
+from stillhouse.runtime.onnx_runtime import FusingWriter
+from stillhouse.runtime.ranges import record_ranges
 
 DEFAULT_OPSET = 18
 
@@ -78,30 +78,28 @@ def opset_of(model: onnx.ModelProto) -> int:
     return next(entry.version for entry in model.opset_import if entry.domain == "")
 
 
-def outline_to_onnx(graph: Graph, int8: Collection[str]) -> onnx.ModelProto:
+def outline_to_onnx(graph: Graph, int8: Collection[str], writer: type[Int8Writer] = FusingWriter) -> onnx.ModelProto:
     """As fast as the real file would be, with made-up ranges: for timing only."""
-    shapes = value_shapes(graph) if int8 else {}
-    rectified = {node.name for node in graph.nodes if node.op in ("relu", "relu6", "hardtanh")}
+    noise = torch.randint(256, (1, *graph.input_shape), generator=torch.Generator().manual_seed(0))
+    # Only whether a result is ever negative can change a kernel's speed.
     ranges = {
-        name: torch.tensor([[0.0 if name in rectified else -4.0], [4.0], [0.0]]).expand(3, shape[1])
-        for name, shape in shapes.items()
-        if len(shape) == 4 and name not in graph.tensors
+        name: torch.tensor([[-4.0 if rows[0].min() < 0 else 0.0], [4.0], [0.0]]).expand_as(rows)
+        for name, rows in (record_ranges(graph, noise) if int8 else {}).items()
     }
-    return graph_to_onnx(graph, int8=Int8(list(int8), ranges))
+    return graph_to_onnx(graph, int8=Int8(list(int8), ranges), writer=writer)
 
 
-def graph_to_onnx(graph: Graph, opset: int = DEFAULT_OPSET, int8: Int8 | None = None) -> onnx.ModelProto:
-    # A layer that folds only now takes another name, and keeps that of its weight.
-    weights = {layer["weight"] for layer in graph.layers() if int8 and layer.name in int8.layers}
-    graph = fold(graph)
-    if int8 and int8.layers:
-        layers = [layer.name for layer in graph.layers() if layer.name in int8.layers or layer["weight"] in weights]
-        graph, ranges = equalised(graph, int8.ranges, layers)
-        int8_writer = Int8Writer(graph, opset, Int8(layers, ranges))
-        for node in graph.nodes:
-            int8_writer.write(node)
-        return int8_writer.model()
-    writer = Writer(graph, opset)
-    for node in graph.nodes:
-        writer.names[node.name] = spelt(writer, node)
-    return writer.model()
+def graph_to_onnx(
+    graph: Graph, opset: int = DEFAULT_OPSET, int8: Int8 | None = None, writer: type[Int8Writer] = FusingWriter
+) -> onnx.ModelProto:
+    """`writer` spells the layers that are in int8. A float file is the same for every runtime."""
+    int8, folded = int8 or Int8([], {}), fold(graph)
+
+    def renamed(names: Collection[str]) -> list[str]:
+        """A layer that folds only now takes another name, and keeps that of its weight."""
+        weights = {layer["weight"] for layer in graph.layers() if layer.name in names}
+        return [layer.name for layer in folded.layers() if layer.name in names or layer["weight"] in weights]
+
+    layers = renamed(int8.layers)
+    even, ranges = equalised(folded, int8.ranges, layers)
+    return writer(even, opset, Int8(layers, ranges, renamed(int8.fixed))).written()

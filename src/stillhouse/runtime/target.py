@@ -1,76 +1,98 @@
 """Where the student will run, and so what "faster" means."""
 
-import statistics
+import math
+import re
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
+import torch
 from torch import Tensor
 
+from stillhouse.errors import InputError, first_line
 from stillhouse.graph.structure import Graph
-from stillhouse.runtime.int8 import Int8
-from stillhouse.runtime.onnx_file import graph_to_onnx
-from stillhouse.runtime.sessions import file_logits, open_session
+from stillhouse.runtime.engine import Engine
+from stillhouse.runtime.int8 import Int8, transformer_linears
+from stillhouse.runtime.onnx_file import graph_to_onnx, outline_to_onnx
+from stillhouse.runtime.onnx_runtime import OnnxRuntime
+from stillhouse.runtime.open_vino import OpenVino
+from stillhouse.runtime.ranges import record_ranges
+from stillhouse.runtime.resources import batch_too_large, check_batch, check_threads
+from stillhouse.runtime.timing import Runner, latencies, steady_latencies, steady_timing
 
-_DTYPES = {"tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
-_STEADY, _MOST_SPELLS = 1.04, 5
+__all__ = ["ENGINES", "Runner", "Target", "latencies", "steady_latencies", "steady_timing"]
 
-Runner = Callable[[], object]
+ENGINES: dict[str, Engine] = {"onnxruntime": OnnxRuntime(), "openvino": OpenVino()}
+
+_OUT_OF_MEMORY = re.compile(r"alloc|out of memory", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Target:
-    """ONNX Runtime on this machine's processor, with so many images a call and so many threads."""
+    """A runtime on this machine's processor, with so many images a call and so many threads."""
 
     batch: int = 1
     threads: int = 1
+    runtime: str = "onnxruntime"
+
+    def __post_init__(self) -> None:
+        if not self.engine.is_installed():
+            raise InputError(f"--runtime {self.runtime} needs an extra: pip install 'stillhouse[{self.runtime}]'")
+        check_threads(self.threads)
+
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self.runtime]
+
+    def check_fits(self, graph: Graph) -> None:
+        """Before any session takes the memory, since the system would then end the process without a word."""
+        if self.batch > 1:
+            check_batch(graph, self.batch)
 
     def file(self, graph: Graph, int8: Int8 | None = None) -> onnx.ModelProto:
-        return graph_to_onnx(graph, int8=int8)
+        self.check_fits(graph)
+        return graph_to_onnx(graph, int8=int8, writer=self.engine.writer)
+
+    def outline(self, graph: Graph, int8: Collection[str]) -> onnx.ModelProto:
+        """As fast as `file` with those layers in int8, and good for nothing but timing."""
+        return outline_to_onnx(graph, int8, self.engine.writer)
+
+    def int8(self, graph: Graph, layers: Collection[str], images: Tensor) -> Int8:
+        """`images` are bytes."""
+        return Int8(list(layers), record_ranges(graph, images))
 
     def logits(self, model: onnx.ModelProto, images: Tensor) -> Tensor:
         """`images` are bytes."""
-        return file_logits(model, images)
+        return self.engine.logits(model, images)
 
-    def runner(self, model: onnx.ModelProto) -> Runner:
-        session = open_session(model.SerializeToString(), self.threads)
-        (image,) = session.get_inputs()
-        shape = [size if isinstance(size, int) else self.batch for size in image.shape]
-        feed = {image.name: np.random.default_rng(0).random(shape).astype(_DTYPES.get(image.type, np.float32))}
-        return lambda: session.run(None, feed)
+    def runner(self, model: onnx.ModelProto, image_shape: tuple[int, int, int] | None = None) -> Runner:
+        """Of `batch` images, in several calls if the file takes fewer. `image_shape` fills any sides it leaves free."""
+        shape, dtype = _input_of(model, self.batch, image_shape)
+        calls = math.ceil(self.batch / (shape[0] if len(shape) == 4 or shape[0] == self.batch else 1))
+        try:
+            session = self.engine.session(model, shape, self.threads)
+            images = np.random.default_rng(0).random(shape, np.float32)
+            images = (255 * images if dtype == np.uint8 else images).astype(dtype, copy=False)
+            session(images)
+        except Exception as error:
+            if self.batch > 1 and (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
+                raise batch_too_large(self.batch) from error
+            raise InputError(f"{self.engine.title} cannot run this model: {first_line(error)}") from error
+        return Runner(lambda: [session(images) for _ in range(calls)], time.thread_time if self.threads == 1 else None)
 
     def latencies(self, models: Sequence[onnx.ModelProto], seconds: float = 1.0) -> list[float]:
         return latencies([self.runner(model) for model in models], seconds)
 
 
-def latencies(runners: Sequence[Runner], seconds: float = 1.0) -> list[float]:
-    """The median seconds of each. They take turns, so that a busy spell slows all of them alike."""
-    samples: list[list[float]] = [[] for _ in runners]
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end or len(samples[0]) < 4:
-        for run, times in zip(runners, samples, strict=True):
-            run()  # Its weights come back into the cache.
-            for _ in range(2):
-                start = time.perf_counter()
-                run()
-                times.append(time.perf_counter() - start)
-    return [statistics.median(times) for times in samples]
-
-
-def steady_latencies(runners: Sequence[Runner], seconds: float) -> list[float]:
-    """Measures until two spells agree on how the last compares with the first, and gives the less flattering."""
-    spells = [latencies(runners, seconds / 2)]
-    while True:
-        spells = sorted([*spells, latencies(runners, seconds / 2 * len(spells))], key=_ratio)
-        for slower, faster in pairwise(spells):
-            if _ratio(faster) <= _STEADY * _ratio(slower):
-                return slower
-        if len(spells) == _MOST_SPELLS:
-            return spells[1]
-
-
-def _ratio(spell: list[float]) -> float:
-    return spell[0] / spell[-1]
+def _input_of(model: onnx.ModelProto, batch: int, image: tuple[int, int, int] | None) -> tuple[list[int], np.dtype]:
+    stored = {tensor.name for tensor in model.graph.initializer}
+    kind = next(value for value in model.graph.input if value.name not in stored).type.tensor_type
+    sizes = [max(dim.dim_value, 0) for dim in kind.shape.dim]
+    if image and len(sizes) == 4:
+        usual = (*image[1:], image[0]) if sizes[3] == image[0] else image
+        sizes[1:] = [size or given for size, given in zip(sizes[1:], usual, strict=True)]
+    if not sizes or not all(sizes[1:]):
+        raise InputError("this file cannot be timed: it leaves the size of its images free")
+    return [sizes[0] or batch, *sizes[1:]], onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type)

@@ -1,5 +1,6 @@
 """The ONNX graph that is being written, and the few things that every operator needs of it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,8 +80,22 @@ class Writer:
             helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", *self.types[own][0][1:]])
             for name, own in ((INPUT, INPUT), (OUTPUT, self.graph.output))
         )
-        graph = helper.make_graph(self._nodes, "student", [image], [logits], self._constants)
+        graph = helper.make_graph(_each_with_its_own_copy(self._nodes), "student", [image], [logits], self._constants)
         opsets = [helper.make_opsetid("", self.opset)]
         # The oldest that has this opset, so that a runtime of its age opens the file.
         ir_version = helper.find_min_ir_version_for(opsets)
         return helper.make_model(graph, opset_imports=opsets, ir_version=ir_version, producer_name="stillhouse")
+
+
+def _each_with_its_own_copy(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """OpenCV removes a DequantizeLinear once it has fused one of its readers, so every reader gets one."""
+    shared = {node.output[0]: node for node in nodes if node.op_type == "DequantizeLinear"}
+    written: list[onnx.NodeProto] = []
+    for node in nodes:
+        for index, name in enumerate(node.input):
+            if name in shared:
+                written.append(own := copy.copy(shared[name]))
+                own.name = own.output[0] = node.input[index] = f"{node.name}/{index}"
+        if node.output[0] not in shared:
+            written.append(node)
+    return written

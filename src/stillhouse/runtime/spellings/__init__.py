@@ -7,10 +7,12 @@ ONNX Runtime runs fastest. Each takes the writer, the node's result, and the arg
 from collections.abc import Callable
 
 from stillhouse.graph.structure import Node, Ref
-from stillhouse.runtime.spellings import arithmetic, arranging, layers
+from stillhouse.runtime.spellings import arithmetic, arranging, layers, shrinking
 from stillhouse.runtime.writer import Writer
 
-SPELLINGS: dict[str, Callable[..., str]] = arithmetic.SPELLINGS | arranging.SPELLINGS | layers.SPELLINGS
+SPELLINGS: dict[str, Callable[..., str]] = (
+    arithmetic.SPELLINGS | arranging.SPELLINGS | layers.SPELLINGS | shrinking.SPELLINGS
+)
 
 
 def spelt(writer: Writer, node: Node) -> str:
