@@ -1,6 +1,4 @@
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, numpy_helper
@@ -8,12 +6,14 @@ from torch import nn
 
 import teachers
 from conftest import classifier_of
+from runtime_kit import fused
 from stillhouse.carving.safe_int8 import safe_int8
 from stillhouse.graph.folding import fold
 from stillhouse.graph.network import Network
+from stillhouse.graph.structure import Node
 from stillhouse.images.bank import to_bytes
 from stillhouse.runtime.equalising import equalised
-from stillhouse.runtime.int8 import Int8
+from stillhouse.runtime.int8 import Int8, real, rounded
 from stillhouse.runtime.onnx_file import graph_to_onnx
 from stillhouse.runtime.ranges import record_ranges
 from stillhouse.runtime.sessions import file_logits
@@ -33,11 +33,9 @@ def error(model, graph):
 
 def test_the_runtime_fuses_every_convolution_and_sum_and_the_answers_hold(trained, tmp_path):
     graph, model = in_int8(trained)
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 4
-    onnxruntime.InferenceSession(model.SerializeToString(), options)
-    fused = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
-    assert (fused.count("QLinearConv"), fused.count("QLinearAdd"), fused.count("DequantizeLinear")) == (5, 2, 1)
+    run = fused(model, tmp_path)
+    # The last sum feeds the classifier, which is in float.
+    assert (run.count("QLinearConv"), run.count("QLinearAdd"), run.count("DequantizeLinear")) == (5, 1, 2)
     assert 0 < error(model, graph) < 0.05
 
 
@@ -75,6 +73,25 @@ def test_equalising_keeps_the_function_and_saves_uneven_channels():
     torch.testing.assert_close(Network(changed)(IMAGES / 255), Network(graph)(IMAGES / 255), atol=1e-4, rtol=1e-4)
     blocked = in_int8(uneven(nn.LeakyReLU()))
     assert error(model, graph) < 0.15 < 0.5 < error(blocked[1], blocked[0])
+
+
+@pytest.mark.parametrize("gate", [nn.SiLU, nn.Hardswish])
+def test_equalising_passes_a_gate_into_a_depthwise_layer(gate):
+    first, second = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, groups=16)
+    first.weight.data[0] *= 1000
+    second.weight.data[0] /= 1000
+    graph, model = in_int8(nn.Sequential(first, gate(), second, nn.Flatten(), nn.Linear(16 * 144, 4)))
+    changed, _ = equalised(graph, record_ranges(graph, IMAGES), [each.name for each in graph.layers()])
+    torch.testing.assert_close(Network(changed)(IMAGES / 255), Network(graph)(IMAGES / 255), atol=1e-4, rtol=1e-4)
+    assert error(model, graph) < 0.1
+
+
+def test_rounding_keeps_the_sum_of_each_window():
+    weight = torch.randn(32, 8, 3, 3)
+    numbers, steps = rounded(Node("layer", "conv2d", {"groups": 1}), weight)
+    errors = (real(numbers, steps) - weight) / steps.view(-1, 1, 1, 1)
+    assert errors.abs().max() < 1
+    assert errors.sum((2, 3)).std() < 0.35  # Rounding each to the nearest gives 0.87.
 
 
 def test_a_layer_that_eight_bits_would_ruin_stays_float():

@@ -98,7 +98,7 @@ CASES = {
     "resizing": lambda x: [
         F.interpolate(x, (4, 7)),
         F.interpolate(x, scale_factor=1.5),
-        F.interpolate(x, (4, 7), mode="bilinear"),
+        *(F.interpolate(x, size, mode="bilinear") for size in ((4, 7), (3, 5), (5, 9), (7, 13))),
         F.interpolate(x, scale_factor=1.7, mode="bilinear"),
         F.interpolate(x, (9, 7), mode="bilinear", align_corners=True),
         F.interpolate(x, (9, 7), mode="bicubic"),

@@ -11,6 +11,7 @@ from stillhouse.runtime.ranges import Ranges
 
 # A channel that the stand-ins leave asleep may wake on real images, and must not then be magnified.
 _LEAST_SHARE = 0.3
+SCALED = "#scaled"  # How the names of the products around a gate end.
 
 
 def equalised(graph: Graph, ranges: Ranges, layers: Collection[str]) -> tuple[Graph, Ranges]:
@@ -46,7 +47,9 @@ def _through_gates(graph: Graph, ranges: Ranges, layers: Collection[str]) -> tup
     """Into depthwise layers. Scale does not pass through a gate, so it is put back before, and taken out after."""
     tensors, ranges, readers = dict(graph.tensors), dict(ranges), graph.readers()
     convolutions, nodes = _convolutions(graph), {node.name: [node] for node in graph.nodes}
-    depthwise = {n for n, layer in convolutions.items() if n in layers and is_depthwise(layer, tensors[layer['weight']])}
+    depthwise = {
+        n for n, layer in convolutions.items() if n in layers and is_depthwise(layer, tensors[layer["weight"]])
+    }
     for first in convolutions.values():
         gate = _only(readers[first.name])
         if not gate or gate.op not in SILENT_BELOW:
@@ -80,7 +83,7 @@ def _divide_outputs(layer: Node, scale: Tensor, tensors: dict[str, Tensor]) -> N
 
 def _product(result: str, scale: Tensor, tensors: dict[str, Tensor]) -> Node:
     tensors[f"{result}#scale"] = scale.view(1, -1, 1, 1)
-    return Node(f"{result}#scaled", "mul.Tensor", {"self": Ref(result), "other": Ref(f"{result}#scale")})
+    return Node(result + SCALED, "mul.Tensor", {"self": Ref(result), "other": Ref(f"{result}#scale")})
 
 
 def _only(nodes: list[Node]) -> Node | None:

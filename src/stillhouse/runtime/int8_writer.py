@@ -19,6 +19,8 @@ _SMALL = 2**16
 class Int8Writer(Writer):
     """For a runtime whose kernels take in whatever follows a layer, up to the next QuantizeLinear."""
 
+    has_dynamic_ranges = False
+
     def __init__(self, graph: Graph, opset: int, int8: Int8) -> None:
         super().__init__(graph, opset)
         self.nodes, self.readers, self.ranges = graph.by_name(), graph.readers(), int8.ranges
@@ -34,7 +36,6 @@ class Int8Writer(Writer):
         """The ONNX name of the node's result."""
         if node.name in self.layers and node.op == "conv2d":
             return self.convolution(node)
-        # Older runs hold no ranges for linear layers.
         if node.name in self.layers and read_by(node) in self.ranges:
             return self.linear(node)
         if is_join(node) and not self.eight_bit.keys().isdisjoint(node.inputs):
@@ -126,7 +127,11 @@ def is_join(node: Node) -> bool:
 
 def _small_classifier(graph: Graph) -> set[str]:
     """It stays in float: no later layer would average its rounding away."""
-    return {last.name for last in graph.layers()[-1:] if last.name == graph.output and last.op == "linear" and graph.tensors[last["weight"]].numel() < _SMALL}
+    return {
+        last.name
+        for last in graph.layers()[-1:]
+        if last.name == graph.output and last.op == "linear" and graph.tensors[last["weight"]].numel() < _SMALL
+    }
 
 
 def limits(rectifier: Node) -> Bounds:

@@ -6,15 +6,20 @@ import onnx
 import torch
 from torch import Tensor
 
-from stillhouse.graph.structure import Graph, Node
+from stillhouse.graph.operators import ELEMENTWISE
+from stillhouse.graph.structure import INPUT, Graph, Node
 from stillhouse.runtime.engine import Engine, Session
+from stillhouse.runtime.equalising import SCALED
 from stillhouse.runtime.int8 import SILENT_BELOW, Bounds, Int8, rounded, transformer_linears
 from stillhouse.runtime.int8_writer import RECTIFIERS, Int8Writer, is_join, limits
+from stillhouse.runtime.ranges import read_by
 from stillhouse.runtime.sessions import file_logits, open_session
 from stillhouse.runtime.spellings import spelt
 from stillhouse.runtime.stems import in_fours
+from stillhouse.runtime.widening import widened
 
-# These stay in eight bits where all that they read is. A product does not: OpenCV gets it wrong where it broadcasts.
+_CHANNELS = 16
+# These stay in eight bits where all that they read is.
 _SAME_RANGE = ("max_pool2d", "relu")
 _OWN_RANGE = ("cat", "adaptive_avg_pool2d", "mean.dim")
 
@@ -22,9 +27,14 @@ _OWN_RANGE = ("cat", "adaptive_avg_pool2d", "mean.dim")
 class FusingWriter(Int8Writer):
     """ONNX Runtime runs an operator in eight bits only where its result is quantised too."""
 
+    has_dynamic_ranges = True
+
     def __init__(self, graph: Graph, opset: int, int8: Int8) -> None:
+        graph, int8, self._slices = widened(graph, int8, _CHANNELS)
         super().__init__(graph, opset, int8)
-        self._dynamic = ({layer.name for layer in transformer_linears(graph)} & self.layers) - set(int8.fixed)
+        # Older runs hold no ranges for linear layers.
+        unknown = [layer for layer in graph.layers() if layer.op == "linear" and read_by(layer) not in self.ranges]
+        self._dynamic = ({each.name for each in transformer_linears(graph) + unknown} & self.layers) - set(int8.fixed)
         self._native: set[str] = set()  # The results that are made in eight bits, and not converted for a reader.
         self._awaiting_rectifier: set[str] = set()
 
@@ -38,27 +48,43 @@ class FusingWriter(Int8Writer):
             return self._finish(node, self.names[inputs[0]])
         if is_join(node) and self._is_between_int8(node):
             return self._finish(node, self.emit("Add", *map(self.in_eight_bits, inputs)))
-        if node.op == "hardsigmoid" and self.layers:
-            # OpenCV would take this gate, and the product that reads it, for a hard-swish.
-            return self.emit("Clip", spelt(self, node), self.value(0.0), self.value(1.0))
+        if node.name.endswith(SCALED):
+            # A product runs one stretch of its factor at a time, so the factor is repeated along a whole row.
+            row = self.graph.tensors[node["other"]].expand(-1, -1, -1, self.types[node.name][0][3])
+            return self.emit("Mul", self.names[node["self"]], self.constant(row))
+        if self._is_halving(node):
+            return self.emit("AveragePool", self.names[INPUT], kernel_shape=[2, 2], strides=[2, 2])
         if inputs and self._native.issuperset(inputs) and node.name in self.ranges:
             return self._after_eight_bits(node, inputs[0])
         return spelt(self, node)
 
     def _after_eight_bits(self, node: Node, source: str) -> str:
         x = self.names[source]
-        if node.op in _SAME_RANGE:
+        if node.op in _SAME_RANGE or node.name in self._slices:
             return self._keep(node.name, spelt(self, node), self.bounds(source))
         if node.op in _OWN_RANGE:
             return self._finish(node, spelt(self, node))
         if node.op == "silu":
             return self._finish(node, self.emit("Mul", x, self.pair(self.emit("Sigmoid", x), (0.0, 1.0))))
         if node.op == "hardswish":
-            return self._finish(node, self.emit("HardSwish", x) if self.opset >= 14 else spelt(self, node))
+            return self._finish(node, spelt(self, node))
         if node.op == "gelu":
             # GELU reads its input twice, and is fused into one kernel only if that is one float copy.
             self.names[source] = self.emit("Sum", x)
+        elif self._broadcasts(node):
+            # OpenCV would run this in eight bits, and gets that wrong. A float copy keeps it from trying.
+            smaller = min(node.inputs, key=lambda name: self.types[name][0].numel())
+            self.names[smaller] = self.emit("Sum", self.names[smaller])
         return spelt(self, node)
+
+    def _broadcasts(self, node: Node) -> bool:
+        return node.op in ELEMENTWISE and len({self.types[name][0] for name in node.inputs}) > 1
+
+    def _is_halving(self, node: Node) -> bool:
+        """Of the image. It is then the mean of four pixels, which is quicker than Resize."""
+        if node.op != "upsample_bilinear2d.vec" or node.inputs != [INPUT] or node.args["align_corners"]:
+            return False
+        return [2 * side for side in node.args["output_size"] or ()] == list(self.graph.input_shape[1:])
 
     def bias(self, values: Tensor, steps: Tensor) -> str:
         return self.dequantised((values / steps).round(), torch.int32, steps, "bias")
@@ -80,7 +106,7 @@ class FusingWriter(Int8Writer):
 
     def _is_between_int8(self, join: Node) -> bool:
         """One float shortcut must not take every later sum out of eight bits."""
-        if not self.ranges.keys() >= {join.name, *join.inputs}:
+        if self._broadcasts(join) or not self.ranges.keys() >= {join.name, *join.inputs}:
             return False
         readers = self.readers[join.name]
         readers = self.readers[readers[0].name] if [each.op for each in readers] == ["relu"] else readers
@@ -104,7 +130,7 @@ class FusingWriter(Int8Writer):
 
 
 class OnnxRuntime(Engine):
-    title, writer, int8_channels = "ONNX Runtime", FusingWriter, 16
+    title, writer, int8_channels = "ONNX Runtime", FusingWriter, _CHANNELS
 
     def is_installed(self) -> bool:
         return True

@@ -4,17 +4,17 @@ import math
 import re
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import torch
 from torch import Tensor
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.graph.structure import Graph
 from stillhouse.runtime.engine import Engine
-from stillhouse.runtime.int8 import Int8, transformer_linears
+from stillhouse.runtime.fixed_ranges import fixed_if_as_good
+from stillhouse.runtime.int8 import Int8
 from stillhouse.runtime.onnx_file import graph_to_onnx, outline_to_onnx
 from stillhouse.runtime.onnx_runtime import OnnxRuntime
 from stillhouse.runtime.open_vino import OpenVino
@@ -60,8 +60,9 @@ class Target:
         return outline_to_onnx(graph, int8, self.engine.writer)
 
     def int8(self, graph: Graph, layers: Collection[str], images: Tensor) -> Int8:
-        """`images` are bytes."""
-        return Int8(list(layers), record_ranges(graph, images))
+        """`graph` is folded, and `images` are bytes."""
+        int8 = Int8(list(layers), record_ranges(graph, images))
+        return fixed_if_as_good(graph, int8, images) if self.engine.writer.has_dynamic_ranges else int8
 
     def logits(self, model: onnx.ModelProto, images: Tensor) -> Tensor:
         """`images` are bytes."""

@@ -21,13 +21,16 @@ from stillhouse.runtime.ranges import Ranges
 from stillhouse.runtime.sessions import open_session
 
 INT8_FILE, _FORMAT_1_FILE = "int8.safetensors", "ranges.json"
-_LAYERS = "layers"
+_LAYERS, _FIXED = "layers", "#fixed"
 
 
 def int8_bytes(int8: Int8) -> bytes:
-    # As a tensor, since safetensors writes its metadata in no fixed order.
-    layers = torch.frombuffer(bytearray(json.dumps(int8.layers).encode()), dtype=torch.uint8)
-    return safetensors.torch.save({name: rows.contiguous() for name, rows in int8.ranges.items()} | {_LAYERS: layers})
+    # As tensors, since safetensors writes its metadata in no fixed order.
+    lists = {
+        key: torch.frombuffer(bytearray(json.dumps(list(names)).encode()), dtype=torch.uint8)
+        for key, names in ((_LAYERS, int8.layers), (_FIXED, int8.fixed))
+    }
+    return safetensors.torch.save({name: rows.contiguous() for name, rows in int8.ranges.items()} | lists)
 
 
 def read_int8(run: Path, graph: Graph, file: onnx.ModelProto) -> Int8:
@@ -39,9 +42,14 @@ def read_int8(run: Path, graph: Graph, file: onnx.ModelProto) -> Int8:
             stored = TypeAdapter(dict[str, tuple[float, float]]).validate_json(path.read_bytes())
             return Int8([layer.name for layer in quantisable(graph)], _migrated(stored, graph, file))
         ranges = safetensors.torch.load(path.read_bytes())
-        return Int8(json.loads(ranges.pop(_LAYERS).numpy().tobytes()), ranges)
+        fixed = _names(ranges.pop(_FIXED)) if _FIXED in ranges else []  # Older runs have none.
+        return Int8(_names(ranges.pop(_LAYERS)), ranges, fixed)
     except Exception as error:
         raise InputError(f"{path} is damaged: {first_line(error)}") from error
+
+
+def _names(stored: torch.Tensor) -> list[str]:
+    return TypeAdapter(list[str]).validate_json(stored.numpy().tobytes())
 
 
 def _migrated(stored: dict[str, tuple[float, float]], graph: Graph, file: onnx.ModelProto) -> Ranges:

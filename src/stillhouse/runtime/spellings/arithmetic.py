@@ -50,8 +50,19 @@ def _gelu(w: Writer, x: str, approximate: str = "none") -> str:
     return w.emit("Mul", w.emit("Mul", x, w.value(0.5)), w.emit("Add", gate, w.value(1.0)))
 
 
-def _hardsigmoid(w: Writer, x: str) -> str:
-    return w.emit("HardSigmoid", x, alpha=1 / 6, beta=0.5)
+def _hardsigmoid(w: Writer, out: Ref, self: Ref) -> str:
+    """Not HardSigmoid: OpenVINO has no fast kernel for it, and OpenCV takes any product with it for a hard-swish."""
+    # With a value for each channel, all three steps fold into the convolution before.
+    shape = w.shape(out)
+    slope, middle = (torch.full((shape[1], 1, 1) if len(shape) == 4 else (), each) for each in (1 / 6, 0.5))
+    line = w.emit("Add", w.emit("Mul", w.value(self, w.dtype(out)), w.constant(slope)), w.constant(middle))
+    return w.emit("Clip", line, w.value(0), w.value(1))
+
+
+def _hardswish(w: Writer, x: str) -> str:
+    if w.opset >= 14:
+        return w.emit("HardSwish", x)
+    return w.emit("Mul", x, w.emit("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 
 
 def _softplus(w: Writer, x: str, beta: float = 1, threshold: float = 20) -> str:
@@ -75,8 +86,7 @@ _FORMULAS: dict[str, Callable[..., str]] = {
     "gelu": _gelu,
     "silu": lambda w, x: w.emit("Mul", x, w.emit("Sigmoid", x)),
     "mish": lambda w, x: w.emit("Mul", x, w.emit("Tanh", w.emit("Softplus", x))),
-    "hardsigmoid": _hardsigmoid,
-    "hardswish": lambda w, x: w.emit("Mul", x, _hardsigmoid(w, x)),
+    "hardswish": _hardswish,
     "log_sigmoid": lambda w, x: w.emit("Neg", w.emit("Softplus", w.emit("Neg", x))),
     "softplus": _softplus,
     "threshold": lambda w, x, threshold, value: w.emit(
@@ -148,6 +158,7 @@ SPELLINGS: dict[str, Callable[..., str]] = {
     **{f"{name}.{kind}": partial(_compare, op) for name, op in _COMPARISONS.items() for kind in ("Tensor", "Scalar")},
     **{f"{op}.{kind}": partial(_sum, op.title(), False) for op in ("add", "sub") for kind in ("Tensor", "Scalar")},
     **dict.fromkeys(("clamp", "clamp.Tensor", "clamp_min", "clamp_max"), _clamp),
+    "hardsigmoid": _hardsigmoid,
     "rsub.Scalar": partial(_sum, "Sub", True),
     "ne.Scalar": lambda w, out, self, other: w.emit("Not", _compare("Equal", w, out, self, other)),
     "where.self": _where,
