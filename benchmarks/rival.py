@@ -20,7 +20,6 @@ from PIL import Image
 
 from jobs import DATA, WORK
 from stillhouse.runtime.onnx_file import quietly
-from stillhouse.runtime.sessions import open_session
 from stillhouse.runtime.target import Target, steady_latencies
 from tables import MOST_LOST
 
@@ -49,19 +48,24 @@ class _Photographs(CalibrationDataReader):
 
 
 class Rival:
-    def __init__(self, name: str, model: str, images: list[Path], labels: list[int]) -> None:
+    def __init__(
+        self, name: str, model: str, images: list[Path], labels: list[int], runtime: str = "onnxruntime"
+    ) -> None:
         """`model` is a name that timm knows. Files and scores are kept, and only the timing is done again."""
         self.model, self.folder = model, WORK / "rival" / name
         self.folder.mkdir(parents=True, exist_ok=True)
-        if not (scores := self.folder / "points.json").exists():
+        self.target = Target(runtime=runtime)
+        # The runtimes share the files, and each has its own scores.
+        scores = self.folder / ("points.json" if runtime == "onnxruntime" else f"points.{runtime}.json")
+        if not scores.exists():
             scores.write_text(json.dumps([asdict(point) for point in self._score(images, labels)]))
         self.points = [Point(**point) for point in json.loads(scores.read_text())]
         self.teacher = self.points[0]
 
     def speedups(self, files: list[Path]) -> list[float]:
         """Each in turns with the float teacher, as PyTorch exports it."""
-        teacher = Target().runner(onnx.load(self.folder / self.teacher.file))
-        pairs = [steady_latencies([teacher, Target().runner(onnx.load(file))], 1.0) for file in files]
+        teacher = self.target.runner(onnx.load(self.folder / self.teacher.file))
+        pairs = [steady_latencies([teacher, self.target.runner(onnx.load(file))], 1.0) for file in files]
         return [round(theirs / ours, 2) for theirs, ours in pairs]
 
     def measure(self) -> list[dict[str, float]]:
@@ -80,16 +84,16 @@ class Rival:
             return ((F.interpolate(images / 255, size, mode="bilinear", antialias=True) - mean) / std).contiguous()
 
         def point(size: int, int8: bool, file: Path) -> Point:
-            session = open_session(file, torch.get_num_threads())
-            answers = [session.run(None, {"image": prepared(x[None], size).numpy()})[0].argmax() for x in test]
+            session = self.target.engine.session(onnx.load(file), (1, 3, size, size), torch.get_num_threads())
+            answers = [session(prepared(x[None], size).numpy()).argmax() for x in test]
             return Point(size, int8, round(100 * float(np.mean(np.equal(answers, labels))), 2), file.name)
 
         points, step = [], 16 if full <= 128 else 32
         for size in range(full, step, -step):
             plain, quantised = self._files(size, prepared(photographs, size))
             eight = point(size, True, quantised)
-            # The float file is slower, so it counts only where int8 loses too much.
-            if not points or points[0].top1 - eight.top1 > MOST_LOST:
+            # In ONNX Runtime the float file is slower, so it counts only where int8 loses too much.
+            if not points or self.target.runtime != "onnxruntime" or points[0].top1 - eight.top1 > MOST_LOST:
                 points.append(point(size, False, plain))
             points.append(eight)
             if points[0].top1 - max(each.top1 for each in points if each.size == size) > HOPELESS:
@@ -102,6 +106,8 @@ class Rival:
         if is_transformer:
             module.set_input_size((size, size))
         plain, ready, quantised = (self.folder / f"{size}{tag}.onnx" for tag in ("", ".ready", ".int8"))
+        if quantised.exists():
+            return plain, quantised
         with quietly():
             example = (torch.zeros(1, 3, size, size),)
             torch.onnx.export(module, example, plain, input_names=["image"], external_data=False, verbose=False)
