@@ -14,7 +14,7 @@ from stillhouse.graph.structure import Node
 from stillhouse.images.bank import to_bytes
 from stillhouse.runtime.equalising import equalised
 from stillhouse.runtime.int8 import Int8, real, rounded
-from stillhouse.runtime.onnx_file import graph_to_onnx
+from stillhouse.runtime.onnx_file import graph_to_onnx, outline_to_onnx
 from stillhouse.runtime.ranges import record_ranges
 from stillhouse.runtime.sessions import file_logits
 
@@ -37,6 +37,15 @@ def test_the_runtime_fuses_every_convolution_and_sum_and_the_answers_hold(traine
     # The last sum feeds the classifier, which is in float.
     assert (run.count("QLinearConv"), run.count("QLinearAdd"), run.count("DequantizeLinear")) == (5, 1, 2)
     assert 0 < error(model, graph) < 0.05
+
+
+@pytest.mark.parametrize("rectifier", [nn.ReLU, nn.ReLU6])
+def test_a_layer_that_is_left_out_runs_in_float_in_the_file_and_in_its_outline(rectifier, tmp_path):
+    layers = [each for channels in (3, 16, 16) for each in (nn.Conv2d(channels, 16, 3), rectifier())]
+    graph = fold(classifier_of(nn.Sequential(*layers, nn.Flatten(), nn.Linear(1600, 4)).eval()).graph)
+    outer = [layer.name for layer in graph.layers()[::2]]
+    real_file = graph_to_onnx(graph, int8=Int8(outer, record_ranges(graph, IMAGES)))
+    assert [fused(each, tmp_path).count("QLinearConv") for each in (real_file, outline_to_onnx(graph, outer))] == [2, 2]
 
 
 def test_two_products_fit_sixteen_bits_as_x86_without_vnni_needs(trained):

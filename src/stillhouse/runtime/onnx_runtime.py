@@ -6,7 +6,6 @@ import onnx
 import torch
 from torch import Tensor
 
-from stillhouse.graph.operators import ELEMENTWISE
 from stillhouse.graph.structure import INPUT, Graph, Node
 from stillhouse.runtime.engine import Engine, Session
 from stillhouse.runtime.equalising import SCALED
@@ -19,7 +18,7 @@ from stillhouse.runtime.stems import in_fours
 from stillhouse.runtime.widening import widened
 
 _CHANNELS = 16
-# These stay in eight bits where all that they read is.
+# These stay in eight bits where all that they read is. A sigmoid must not: OpenCV takes any product with it for SiLU.
 _SAME_RANGE = ("max_pool2d", "relu")
 _OWN_RANGE = ("cat", "adaptive_avg_pool2d", "mean.dim")
 
@@ -44,6 +43,9 @@ class FusingWriter(Int8Writer):
             return self._dynamic_linear(node)
         if node.name in self.layers:
             return self._finish(node, self.convolution(node)) if node.op == "conv2d" else super().write(node)
+        if node.op == "conv2d" and node["input"] in self._native:
+            # Straight after a DequantizeLinear, ONNX Runtime would round this float layer itself, and coarsely.
+            return spelt(self, self._on_a_copy(node, node["input"]))
         if inputs and inputs[0] in self._awaiting_rectifier:
             return self._finish(node, self.names[inputs[0]])
         if is_join(node) and self._is_between_int8(node):
@@ -70,15 +72,14 @@ class FusingWriter(Int8Writer):
             return self._finish(node, spelt(self, node))
         if node.op == "gelu":
             # GELU reads its input twice, and is fused into one kernel only if that is one float copy.
-            self.names[source] = self.emit("Sum", x)
-        elif self._broadcasts(node):
-            # OpenCV would run this in eight bits, and gets that wrong. A float copy keeps it from trying.
-            smaller = min(node.inputs, key=lambda name: self.types[name][0].numel())
-            self.names[smaller] = self.emit("Sum", self.names[smaller])
+            node = self._on_a_copy(node, source)
         return spelt(self, node)
 
-    def _broadcasts(self, node: Node) -> bool:
-        return node.op in ELEMENTWISE and len({self.types[name][0] for name in node.inputs}) > 1
+    def _on_a_copy(self, node: Node, source: str) -> Node:
+        """A sum of one term is the cheapest copy that ONNX Runtime does not optimise away."""
+        copy = f"{source}#copy"
+        self.names[copy], self.types[copy] = self.emit("Sum", self.names[source]), self.types[source]
+        return node.renamed({source: copy})
 
     def _is_halving(self, node: Node) -> bool:
         """Of the image. It is then the mean of four pixels, which is quicker than Resize."""
@@ -106,7 +107,7 @@ class FusingWriter(Int8Writer):
 
     def _is_between_int8(self, join: Node) -> bool:
         """One float shortcut must not take every later sum out of eight bits."""
-        if self._broadcasts(join) or not self.ranges.keys() >= {join.name, *join.inputs}:
+        if not self.ranges.keys() >= {join.name, *join.inputs}:
             return False
         readers = self.readers[join.name]
         readers = self.readers[readers[0].name] if [each.op for each in readers] == ["relu"] else readers
