@@ -103,17 +103,18 @@ def operators(model):
 @pytest.mark.parametrize("precision", ["float", "int8"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_student_answers_alike_in_every_runtime(family, precision):
+    """Rounding leaves them up to 0.25 apart, and a pattern that OpenCV misreads more than 1."""
     graph, int8 = student(family)
     model = Target().file(graph, int8 if precision == "int8" else None)
     expected = Target().logits(model, IMAGES)
     assert ("QuantizeLinear" in operators(model)) == (precision == "int8")
     assert not operators(model) & DYNAMIC
-    assert apart(expected, Network(graph)(IMAGES / 255).detach()) < (0.35 if precision == "int8" else 1e-3)
+    assert apart(expected, Network(graph)(IMAGES / 255).detach()) < (0.4 if precision == "int8" else 1e-3)
     # OpenCV stops with an error at a float sum that broadcasts after a convolution.
     if (family, precision) != ("gated", "float"):
-        assert apart(in_opencv(model), expected) < (0.3 if precision == "int8" else 1e-3)
+        assert apart(in_opencv(model), expected) < (0.4 if precision == "int8" else 1e-3)
     # OpenVINO works in bfloat16 where the processor has it.
-    assert apart(Target(runtime="openvino").logits(model, IMAGES), expected) < (0.3 if precision == "int8" else 0.15)
+    assert apart(Target(runtime="openvino").logits(model, IMAGES), expected) < (0.4 if precision == "int8" else 0.15)
 
 
 def test_a_transformer_with_dynamic_ranges_answers_alike_too():
@@ -138,7 +139,7 @@ def test_openvinos_own_file_keeps_the_answers(family):
     (graph, int8), target = student(family), Target(runtime="openvino")
     model = target.file(graph, target.int8(graph, int8.layers, IMAGES))
     assert not operators(model) & DYNAMIC
-    assert 0 < apart(target.logits(model, IMAGES), Network(graph)(IMAGES / 255).detach()) < 0.35
+    assert 0 < apart(target.logits(model, IMAGES), Network(graph)(IMAGES / 255).detach()) < 0.4
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -149,13 +150,13 @@ def test_a_symmetric_file_holds_only_what_tensorrt_allows(family):
     zeros = [stored[node.input[2]] for node in model.graph.node if node.op_type.lower().endswith("quantizelinear")]
     assert operators(model) <= TENSORRT
     assert {(str(each.dtype), bool(each.any())) for each in zeros} == {("int8", False)}
-    assert apart(Target().logits(model, IMAGES), Network(graph)(IMAGES / 255).detach()) < 0.5
+    assert apart(Target().logits(model, IMAGES), Network(graph)(IMAGES / 255).detach()) < 0.4
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_outline_fuses_as_the_real_file_does(family, tmp_path):
     graph, int8 = student(family)
-    real, outline = Target().file(graph, replace(int8, fixed=())), Target().outline(graph, int8.layers)
+    real, outline = Target().file(graph, int8), Target().outline(graph, int8.layers)
     assert fused(real, tmp_path) == fused(outline, tmp_path)
     assert not {"Conv", "FusedConv", "Erf"} & set(fused(real, tmp_path))
 

@@ -65,6 +65,10 @@ class Int8Writer(Writer):
     def zero(self, bounds: Bounds) -> str:
         return self.constant(min(max(round(-bounds[0] / self.step(bounds)), 0), 255), torch.uint8)
 
+    def shift(self, bounds: Bounds) -> float:
+        """What is taken from a linear layer's input, and made up for in its bias."""
+        return 0.0
+
     def pair(self, name: str, bounds: Bounds) -> str:
         how = self.value(self.step(bounds)), self.zero(bounds)
         return self.emit("DequantizeLinear", self.emit("QuantizeLinear", name, *how), *how)
@@ -101,9 +105,12 @@ class Int8Writer(Writer):
         return self.in_eight_bits(node["input"]), numbers
 
     def linear(self, node: Node) -> str:
-        bounds = span(self.ranges[read_by(node)])
+        (low, high), x = span(self.ranges[read_by(node)]), self.value(node.args["input"])
+        shift = self.shift((low, high))
+        bounds = low - shift, high - shift
         numbers, steps, bias = self.parameters(node, bounds)
-        x = self.pair(self.value(node.args["input"]), bounds)
+        x = self.pair(self.emit("Sub", x, self.value(shift)) if shift else x, bounds)
+        bias = bias + shift * real(numbers, steps).sum(1)
         if len(self.shape(node.args["input"])) == 2:
             rows = self.dequantised(numbers, torch.int8, steps, node["weight"])
             return self.emit("Gemm", x, rows, self.bias(bias, steps * self.step(bounds)), transB=1)
@@ -119,6 +126,10 @@ class SymmetricWriter(Int8Writer):
 
     def zero(self, bounds: Bounds) -> str:
         return self.constant(0, torch.int8)
+
+    def shift(self, bounds: Bounds) -> float:
+        """After a GELU, the negative half of the numbers would otherwise go to waste."""
+        return sum(bounds) / 2
 
 
 def is_join(node: Node) -> bool:

@@ -86,7 +86,7 @@ def outline_to_onnx(graph: Graph, int8: Collection[str], writer: type[Int8Writer
         name: torch.tensor([[-4.0 if rows[0].min() < 0 else 0.0], [4.0], [0.0]]).expand_as(rows)
         for name, rows in (record_ranges(graph, noise) if int8 else {}).items()
     }
-    return graph_to_onnx(graph, int8=Int8(list(int8), ranges), writer=writer)
+    return graph_to_onnx(graph, int8=Int8(list(int8), ranges, fixed=list(int8)), writer=writer)
 
 
 def graph_to_onnx(

@@ -81,7 +81,7 @@ class Target:
             if self.batch > 1 and (isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(str(error))):
                 raise batch_too_large(self.batch) from error
             raise InputError(f"{self.engine.title} cannot run this model: {first_line(error)}") from error
-        return Runner(lambda: [session(images) for _ in range(calls)], time.thread_time if self.threads == 1 else None)
+        return Runner(lambda: [session(images) for _ in range(calls)], time.process_time if self.threads == 1 else None)
 
     def latencies(self, models: Sequence[onnx.ModelProto], seconds: float = 1.0) -> list[float]:
         return latencies([self.runner(model) for model in models], seconds)
