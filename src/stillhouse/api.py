@@ -252,7 +252,9 @@ def inspect(teacher: AnyModel, **options: Any) -> Inspection:
 def export(
     run: AnyPath,
     *,
-    int8: bool = False,
+    int8: bool | None = None,
+    symmetric: bool = False,
+    own_size: bool = False,
     opset: int | None = None,
     batch: int | None = None,
     like_teacher: bool = False,
@@ -261,4 +263,5 @@ def export(
     """Write another ONNX file of a run's student, and measure it against `student.onnx`."""
     from stillhouse.run.exports.variants import export_run
 
-    return export_run(Path(run), int8, opset, batch, like_teacher, Path(out) if out else None)
+    path = Path(out) if out else None
+    return export_run(Path(run), int8, opset, batch, like_teacher, path, symmetric=symmetric, own_size=own_size)

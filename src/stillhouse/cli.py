@@ -183,7 +183,9 @@ def export(
     run: Path,
     /,
     *,
-    int8: Annotated[Switch, Parameter(name="--int8")] = False,
+    int8: Annotated[bool | None, Parameter(name="--int8", negative="--no-int8")] = None,
+    symmetric: Switch = False,
+    own_size: Switch = False,
     opset: int | None = None,
     batch: int | None = None,
     like_teacher: Switch = False,
@@ -193,7 +195,9 @@ def export(
 
     Args:
         run: A finished run.
-        int8: Quantise weights and activations to eight bits.
+        int8: In eight bits, or in float. By default, as student.onnx is.
+        symmetric: Int8 as TensorRT wants it: signed, every zero point 0, every range fixed.
+        own_size: Take images at the size that the student works at, with no resize inside.
         opset: The ONNX opset. The default is 18.
         batch: Fix the number of images that the file takes.
         like_teacher: Take and give what the teacher does, as a drop-in file.
@@ -203,7 +207,17 @@ def export(
 
     _show(
         summaries.of_export(
-            api.export(run, int8=int8, opset=opset, batch=batch, like_teacher=like_teacher, out=out), int8
+            api.export(
+                run,
+                int8=int8,
+                symmetric=symmetric,
+                own_size=own_size,
+                opset=opset,
+                batch=batch,
+                like_teacher=like_teacher,
+                out=out,
+            ),
+            int8,
         )
     )
 

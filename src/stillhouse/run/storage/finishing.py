@@ -5,11 +5,13 @@ import re
 from pathlib import Path
 from typing import Any
 
+import onnx
 from torch import Tensor
 
 from stillhouse.assessment.report import picture_of, render_report
 from stillhouse.models.classifier import Classifier, Description
 from stillhouse.models.storage import described, save_classifier
+from stillhouse.run.exports.samples import SAMPLES_FILE, samples_bytes
 from stillhouse.run.stages import Outcome
 from stillhouse.run.storage.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, RunFolder
 from stillhouse.run.storage.stored_int8 import INT8_FILE, int8_bytes
@@ -18,6 +20,7 @@ from stillhouse.run.storage.stored_int8 import INT8_FILE, int8_bytes
 def write_run(outcome: Outcome, record: dict[str, Any], description: Description, folder: RunFolder) -> None:
     save_classifier(Classifier(outcome.trained.student.graph, description), folder.path)
     folder.write(ONNX_FILE, outcome.assessment.file)
+    folder.write(SAMPLES_FILE, samples_bytes(onnx.load_from_string(outcome.assessment.file), description))
     folder.write(INT8_FILE, int8_bytes(outcome.assessment.int8))
     if record["settings"]["save_start"]:
         start = outcome.proposal.student
