@@ -2,14 +2,15 @@
 
 python benchmarks/calibrate.py [TEACHER ...]    # measures these teachers again, by default all
 python benchmarks/calibrate.py --fit            # only the fit, from calibration-pairs.json
+
+The logits of each measurement stay in `work/calibration/`, so that other signals can be tried without measuring again.
 """
 
 import argparse
 import json
 import time
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,62 +20,53 @@ from torch import Tensor
 
 import domains
 from calibration_fit import PAIRS, fit_and_publish
+from field import rival_teacher, teacher_folder
 from jobs import CIFAR, DATA, JOBS, WORK
+from own_teachers import LEARNED, OWN, shuffled_images
 from rival import read
-from stillhouse.assessment.verdicts import Examiner
-from stillhouse.carving.carving import Brief, Candidate, Carving, Goal
-from stillhouse.errors import InputError
+from stillhouse.carving.students import Traits
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
-from stillhouse.models.loading import load_teacher
-from stillhouse.models.logits import agreeing
+from stillhouse.models.logits import agreeing, expected_losses
 from stillhouse.progress import Progress
 from stillhouse.run.context import Context
-from stillhouse.run.prepare import prepare
-from stillhouse.run.propose import carving_on
+from stillhouse.run.inputs import Opened
 from stillhouse.run.schedule import fitting_batch, plan_schedule
-from stillhouse.run.train import train
-from stillhouse.runtime.sessions import file_logits
-from stillhouse.runtime.target import Target
-from stillhouse.settings import options
+from stillhouse.run.stages import find_students
+from stillhouse.selection.estimate import Estimate
+from stillhouse.selection.judge import Answer, Judge
 from stillhouse.settings.presets import resolve_settings
-from stillhouse.stand_ins.held_out import Judge
-from stillhouse.stand_ins.own_images import OwnImages
-from stillhouse.stand_ins.teacher import Teacher
+from stillhouse.stand_ins.arbitrary import fused
 from stillhouse.training.budget import Budget
 from stillhouse.training.ranks import Ranks
 
+# The losses that the search aims at in turn, the work of a field job in forward passes, and the user's images.
+LADDER, WORK_OF_A_JOB, GIVEN = (1.5, 4.0, 10.0), 28_000, 50
 Loaded = tuple[Any, dict[str, Any], Tensor]  # The teacher, its options, and real images.
 
 
 @dataclass(frozen=True)
 class Subject:
-    """`work` is in forward passes. With `own`, so many of the real images are given as `--images`."""
+    """The first `learned` of its real images never judge. With `given`, the first 50 are given as `--images`."""
 
     domain: str
     load: Callable[[], Loaded]
-    work: int
-    speedups: tuple[float, ...]
-    steps: int = 0
-    own: int = 0
+    steps: int = 480
+    learned: int = 0
+    given: bool = False
 
 
-def field(name: str, teacher: str = "", **stated: Any) -> Callable[[], Loaded]:
-    """On its training images, so that the benchmarks' test images stay out of it."""
-    files = sorted((DATA / "field" / name / "unlabelled").glob("*.jpg"))
-    side = 128 if name == "hands-mobile" else 224
-    return lambda: (
-        teacher or f"timm:{DATA}/field/{name}/teacher",
-        stated,
-        read(files, side)[torch.randperm(len(files))],
-    )
+def field(name: str) -> Callable[[], Loaded]:
+    """On its unlabelled images, so that the benchmarks' test images stay out of it."""
+
+    def load() -> Loaded:
+        side = json.loads((rival_teacher(name) / "config.json").read_text())["pretrained_cfg"]["input_size"][1]
+        return f"timm:{teacher_folder(name)}", {}, read(shuffled_images(OWN[name][1] if name in OWN else name), side)
+
+    return load
 
 
 def archive(teacher: str, stated: dict[str, Any], file: Any) -> Callable[[], Loaded]:
     return lambda: (teacher, stated, torch.from_numpy(np.load(file)["images"][:600]).permute(0, 3, 1, 2))
-
-
-def imagenet(teacher: str) -> Callable[[], Loaded]:
-    return lambda: (teacher, {}, read(sorted((DATA / "imagenet-sample").glob("*.jpg"))[::3], 256)[..., 16:240, 16:240])
 
 
 def made_to_order(examples: Callable[[], domains.Examples], steps: int, outputs: str) -> Callable[[], Loaded]:
@@ -86,69 +78,55 @@ def made_to_order(examples: Callable[[], domains.Examples], steps: int, outputs:
 
 
 _DEMO, _RESNET20 = JOBS["demo"], CIFAR | {"weights": DATA / "cifar10-resnet20.safetensors"}
-_SMALL = (1.5, 2, 2.7, 3.5, 5)
+_DOMAINS = {"solar": "Solar cells", "clothes": "Garments", "hands": "Hands", "tiles": "Tiles", "boards": "Boards"}
+_FIELD = ("solar", "clothes", "hands", "hands-mobile", "tiles", "boards", *OWN)
 SUBJECTS = {
-    "resnet20": Subject(
-        "CIFAR-10", archive("builtin:cifar-resnet20", _RESNET20, DATA / "cifar10-test.npz"), 60_000, _SMALL, 40
-    ),
-    "demo": Subject("Fashion-MNIST", archive(_DEMO.teacher, _DEMO.describe, _DEMO.test), 50_000, _SMALL, 40),
-    "lines": Subject("Faint lines", made_to_order(lambda: domains.faint_lines, 200, "softmax"), 30_000, _SMALL),
-    "pairs": Subject("Several labels", made_to_order(domains.pairs_of_clothes, 700, "sigmoid"), 50_000, _SMALL),
-    "resnet18": Subject("ImageNet", imagenet("timm:resnet18.a1_in1k"), 8_000, (4, 6, 9)),
-    "solar": Subject("Solar cells", field("solar"), 12_000, (2, 5, 9, 15)),
-    "clothes": Subject("Garments", field("clothes"), 5_000, (3.5, 5, 6.5, 9)),
-    "hands": Subject("Hands", field("hands"), 5_000, (2.2, 3.3, 5, 7)),
-    "hands-mobile": Subject("Hands", field("hands-mobile"), 30_000, (1.2, 1.5, 1.8, 2.2), 30),
+    name: Subject(_DOMAINS[name.split("-")[0]], field(name), 280 if name == "clothes" else 480, LEARNED * (name in OWN))
+    for name in _FIELD
 }
 SUBJECTS |= {
-    "demo-own": replace(SUBJECTS["demo"], own=50, work=10_000, steps=200),
-    "solar-own": replace(SUBJECTS["solar"], own=50, work=2_000, speedups=(8, 20), steps=40),
-    "hands-own": replace(SUBJECTS["hands"], own=50, work=2_000, speedups=(5, 9), steps=30),
-    "hands-mobile-own": replace(SUBJECTS["hands-mobile"], own=50, work=4_000, speedups=(1.6, 2.2, 2.8), steps=70),
+    "resnet20": Subject("CIFAR-10", archive("builtin:cifar-resnet20", _RESNET20, DATA / "cifar10-test.npz")),
+    "demo": Subject("Fashion-MNIST", archive(_DEMO.teacher, _DEMO.describe, _DEMO.test)),
+    "lines": Subject("Faint lines", made_to_order(lambda: domains.faint_lines, 200, "softmax")),
+    "pairs": Subject("Several labels", made_to_order(domains.pairs_of_clothes, 700, "sigmoid")),
 }
+SUBJECTS |= {f"{name}+images": replace(each, given=True) for name, each in SUBJECTS.items()}
 
 
-def _candidates(carving: Carving, speedups: tuple[float, ...]) -> Iterator[Candidate]:
-    yield from carving.simple_candidates()
-    for speedup in speedups:
-        with suppress(InputError):
-            yield from carving.candidates(speedup, 1, lambda: False)
-
-
-def measure(name: str, subject: Subject) -> list[dict[str, Any]]:
+def measure(name: str, subject: Subject) -> None:
+    """Runs the product's own search, with a judge that also puts every student to the real images."""
     torch.manual_seed(1)
     spec, stated, images = subject.load()
-    settings, hardware = resolve_settings(stated), choose_hardware("cpu", "auto")
-    classifier = load_teacher(spec, settings)
-    teacher, real = Teacher(classifier, hardware), images[subject.own :]
-    own = OwnImages([images[: subject.own]] if subject.own else [], classifier.description)
+    settings, hardware = resolve_settings(stated | {"steps": subject.steps}), choose_hardware("cpu", "auto")
+    opened = Opened(spec, settings, images[:GIVEN] if subject.given else None)
+    inputs = opened.inputs(opened.goal(settings, ladder=LADDER), settings, hardware)
+    teacher, real = inputs.teacher, images[max(subject.learned, GIVEN * subject.given) :]
+    batch, students, probes = fitting_batch(teacher), [], fused(24, teacher.description.input_shape)
 
-    def context() -> Context:
-        return Context(Budget(None, subject.steps, time.monotonic()), Ranks(), hardware, Progress(True), lambda _: None)
+    class Watched(Judge):
+        def estimate(self, answer: Answer, traits: Traits, looks: float = 1) -> Estimate:
+            students.append(
+                {"traits": asdict(traits), "views": answer(self.views), "real": answer(real), "probes": answer(probes)}
+            )
+            return self.estimate_from(students[-1]["views"], traits, looks)
 
-    batch, synthesis = fitting_batch(teacher), settings.part(options.SynthesisOptions)
-    schedule = plan_schedule(settings, teacher, batch, batch, subject.work)
-    stand_ins = prepare(teacher, own, schedule, settings.part(options.GatheringOptions), synthesis, context())
-    judge = Judge(teacher, stand_ins.held_out, batch)
-    examiner, pairs = Examiner(judge, stand_ins.distance, None, None), []
-    brief = Brief(classifier.graph, Goal(), Target(), settings.part(options.CarvingOptions), False)
-    with torch.no_grad():
-        network = hardware.network(teacher.graph, ())
-        truth = torch.cat([network(hardware.floats(chunk)) for chunk in real.split(batch)])
-    for candidate in _candidates(carving_on(brief, stand_ins, examiner), subject.speedups):
-        students = {"start": candidate.student}
-        if subject.steps and len(candidate.student.cuts) > 1:
-            recipe = synthesis, settings.part(options.LossOptions), settings.part(options.TrainingOptions)
-            students["trained"] = train(candidate.student, stand_ins, examiner, *recipe, context()).student
-        for stage, student in students.items():
-            estimate = examiner.estimate(student)
-            same = agreeing(file_logits(student.file(), real), truth, classifier.description)
-            pair = {"domain": subject.domain, "teacher": name, "student": f"{'; '.join(student.cuts)}; {stage}"}
-            pair |= {"agreement": round(100 * float(same.float().mean()), 1), "in_doubt": bool(estimate.doubts)}
-            pair |= {"lost": bool(estimate.lost_classes), "signals": estimate.signals}
-            pairs.append(pair)
-            print(json.dumps(pair), flush=True)
-    return pairs
+    schedule = plan_schedule(settings, teacher, batch, batch, WORK_OF_A_JOB)
+    # The images that judge are as in a real run. Fewer are made to train on.
+    schedule = replace(schedule, work=schedule.work * 2 // 3)
+    context = Context(Budget(None, subject.steps, time.perf_counter()), Ranks(), hardware, Progress(quiet=True))
+    found = find_students(inputs, schedule, context, judge_kind=Watched)
+    judge = found.pool.judge
+    measured = {"description": teacher.description, "held_out": judge.count, "source": judge.held_out.source}
+    measured |= {"kind": found.gathered.survey.kind.name, "in_doubt": bool(judge.doubts), "students": students}
+    measured |= {
+        "views": judge.truth,
+        "real": teacher.exact_logits(real, batch),
+        "probes": teacher.exact_logits(probes, batch),
+    }
+    measured["pool"] = [(c.origin, c.cuts, c.speedup, c.estimate.signals) for c in found.pool.candidates]
+    (WORK / "calibration").mkdir(exist_ok=True)
+    torch.save(measured, WORK / "calibration" / f"{name}.pt")
+    print(name, measured["kind"], len(students), {k: round(v) for k, v in context.seconds.items()}, flush=True)
 
 
 def main() -> None:
@@ -158,10 +136,7 @@ def main() -> None:
     arguments = parser.parse_args()
     keep_freed_memory()
     for name in () if arguments.fit else arguments.teachers or SUBJECTS:
-        measured = measure(name, SUBJECTS[name])
-        with FileLock(WORK / "pairs.lock"):
-            pairs = [pair for pair in json.loads(PAIRS.read_text()) if pair["teacher"] != name] + measured
-            PAIRS.write_text("[\n" + ",\n".join(map(json.dumps, pairs)) + "\n]\n")
+        measure(name, SUBJECTS[name])
     if not arguments.teachers:
         fit_and_publish()
 

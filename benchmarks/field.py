@@ -36,12 +36,18 @@ def images_folder(name: str) -> Path:
     return DATA / "field" / (OWN[name][1] if name in OWN else name)
 
 
-def rival_of(name: str) -> Rival:
+def rival_teacher(name: str) -> Path:
+    """The teacher's folder, which is made first if it is one of our own."""
     if name in OWN | IMAGENET and not teacher_folder(name).exists():
         alone(fine_tune if name in OWN else copy_published, name)
-    classes = json.loads((teacher_folder(name) / "config.json").read_text())["label_names"]
+    return teacher_folder(name)
+
+
+def rival_of(name: str, runtime: str = "onnxruntime") -> Rival:
+    classes = json.loads((rival_teacher(name) / "config.json").read_text())["label_names"]
     files = sorted(images_folder(name).glob("test/*/*.jpg"))
-    return Rival(name, f"local-dir:{teacher_folder(name)}", files, [classes.index(file.parent.name) for file in files])
+    labels = [classes.index(file.parent.name) for file in files]
+    return Rival(name, f"local-dir:{teacher_folder(name)}", files, labels, runtime)
 
 
 @torch.no_grad()

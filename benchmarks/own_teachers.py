@@ -81,7 +81,9 @@ def _save(model: torch.nn.Module, name: str, side: int, classes: list[str], argu
     for key in ("test_input_size", "test_crop_pct"):
         model.pretrained_cfg.pop(key, None)
     model.to(memory_format=torch.contiguous_format)
-    timm.models._hub.save_for_hf(model, WORK / "field" / name, {"label_names": classes}, arguments, safe_serialization=True)
+    timm.models._hub.save_for_hf(
+        model, WORK / "field" / name, {"label_names": classes}, arguments, safe_serialization=True
+    )
 
 
 if __name__ == "__main__":

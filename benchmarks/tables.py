@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from jobs import HERE, WORK
-from stillhouse.assessment.estimate import predicted, stored_calibration, verdict_for
 
 RESULTS, DOCS = HERE / "results.json", HERE.parent / "docs"
 MOST_LOST = 2.0

@@ -30,11 +30,11 @@ from stillhouse.settings.options import PreviewOptions, Settings, TeacherOptions
 from stillhouse.settings.presets import resolve_settings
 
 if TYPE_CHECKING:
-    from stillhouse.assessment.estimate import Estimate
     from stillhouse.assessment.layers import Cuttable
     from stillhouse.models.loading import ModelSpec
     from stillhouse.run.exports.variants import Exported
-    from stillhouse.run.propose import Tried
+    from stillhouse.selection.candidates import Row
+    from stillhouse.selection.estimate import Estimate
 
 AnyPath = str | PathLike[str]
 AnyModel = AnyPath | nn.Module
@@ -53,9 +53,14 @@ class Run:
 
     def __repr__(self) -> str:
         estimate = self.estimate
-        return (
-            f"<Run {self.path}: {self.speedup:.2f}x as fast, {estimate.verdict}, agreement {estimate.agreement:.0f}%>"
-        )
+        lost = f"about {estimate.loss.expected:.1f} points lost, " if estimate.loss else ""
+        trust = f"{estimate.verdict}, agreement {estimate.agreement:.0f}%"
+        return f"<Run {self.path}: {self.speedup:.2f}x as fast, {lost}{trust}>"
+
+    @property
+    def loss(self) -> float | None:
+        """The points of top-1 accuracy that the student is expected to lose. A run from before 0.3 has none."""
+        return loss.expected if (loss := self.estimate.loss) else None
 
     @property
     def speedup(self) -> float:
@@ -72,9 +77,9 @@ class Run:
 
     @property
     def estimate(self) -> Estimate:
-        from stillhouse.assessment.estimate import Estimate
+        from stillhouse.selection.estimate import Estimate
 
-        return Estimate(**self.record["estimate"])
+        return Estimate.from_record(self.record["estimate"])
 
     @property
     def meets_min_agreement(self) -> bool:
@@ -104,22 +109,24 @@ def distill(teacher: AnyModel, *, out: AnyPath, config: AnyPath | None = None, *
     Raises `InputError` where the input is at fault.
     """
     options = {name: value.path if isinstance(value, Run) else value for name, value in options.items()}
-    started, student, in_memory = time.monotonic(), None, None
+    started, student = time.perf_counter(), None
     if options.get("student") is not None:
         student = _spec(options["student"])
         options["student"] = type(student).__name__ if isinstance(student, nn.Module) else str(student)
-    if options.get("images") is not None:
-        options["images"], in_memory = split_sets(options["images"])
-    check = _check_in_memory(options)
+    in_memory, check = _in_memory(options)
     settings = resolve_settings(options, Path(config) if config else None)
     if in_memory is not None and not settings.arbitrary:
         raise InputError("images= would go unused: this method trains on synthesized images only")
     return distill_with(_spec(teacher), student, Path(out), settings, started, in_memory, check)
 
 
-def _check_in_memory(options: dict[str, Any]) -> Images | None:
-    """Takes `check_images` out of the options, unless it is a path."""
-    return None if isinstance(options.get("check_images"), str | PathLike) else options.pop("check_images", None)
+def _in_memory(options: dict[str, Any]) -> tuple[Images | None, Images | None]:
+    """Takes `images` and `check_images` out of the options, unless they are paths."""
+    images = None
+    if options.get("images") is not None:
+        options["images"], images = split_sets(options["images"])
+    is_path = isinstance(options.get("check_images"), str | PathLike)
+    return images, None if is_path else options.pop("check_images", None)
 
 
 def distill_with(
@@ -131,7 +138,7 @@ def distill_with(
     in_memory: Images | None = None,
     check: Images | None = None,
 ) -> Run:
-    """`started` is the `time.monotonic()` from which the budget counts. `in_memory` adds to the settings' images."""
+    """`started` is the `time.perf_counter()` from which the budget counts. `in_memory` adds to the settings' images."""
     from stillhouse.run.job import run_job
 
     record = run_job(
@@ -140,13 +147,13 @@ def distill_with(
     return Run(out, record, max(settings.min_agreement or 0, settings.target_agreement or 0) or None)
 
 
-def preview(teacher: AnyModel, **options: Any) -> list[Tried]:
+def preview(teacher: AnyModel, **options: Any) -> list[Row]:
     """What each speed would cost, with no training, slowest first. The options are those of `stillhouse preview`."""
     from stillhouse.run.preview import preview as preview_of
 
-    check = _check_in_memory(options)
+    images, check = _in_memory(options)
     settings = resolve_settings(dict(validated(PreviewOptions, options)))
-    return preview_of(_spec(teacher), settings, settings.check_images if check is None else check)
+    return preview_of(_spec(teacher), settings, images, check)
 
 
 def load(run: AnyPath) -> nn.Module:

@@ -62,16 +62,21 @@ def distill(
         out: A new folder for the student and its report.
         config: A TOML file of these options. The command line wins over it.
     """
-    started, settings = time.monotonic(), resolve_settings(_given(options), config)
+    started, settings = time.perf_counter(), resolve_settings(_given(options), config)
     from stillhouse import api, summaries
+    from stillhouse.run.advice import next_step
     from stillhouse.training.ranks import is_first_process
 
     run = api.distill_with(teacher, None, out, settings, started)
     if is_first_process():
-        _show(summaries.of_run(run))
+        # The record hides where the user keeps things, so its own command might not run from here.
+        _show(summaries.of_run(run, next_step(run.estimate, teacher, settings, run.speedup, out)))
     if not run.meets_min_agreement:
         asked = "--min-agreement" if run.min_agreement == settings.min_agreement else "--target-agreement"
         print(f"stillhouse: the estimate's low end is under {asked} {run.min_agreement:g}", file=sys.stderr)
+        return 3
+    if run.estimate.verdict == "failed":
+        print("stillhouse: the student has probably failed. Its files are written all the same", file=sys.stderr)
         return 3
     return 0
 
@@ -233,7 +238,8 @@ def demo(*, out: Path = Path("stillhouse-demo"), budget: str = "2m") -> None:
     from stillhouse import summaries
     from stillhouse.demo import run_demo
 
-    _show(summaries.of_run(*run_demo(out, budget)))
+    run, scores = run_demo(out, budget)
+    _show(summaries.of_run(run, scores=scores))
 
 
 def run(arguments: list[str]) -> int:

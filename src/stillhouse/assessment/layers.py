@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from stillhouse.carving.carver import Carver
+from stillhouse.carving.quotas import MACS, most_shrink
 from stillhouse.carving.students import Student
-from stillhouse.carving.targets import MACS, most_shrink
 from stillhouse.cuts.drop import Drop
 from stillhouse.cuts.factor import Factor
 from stillhouse.cuts.rescale import Rescale
@@ -72,6 +72,6 @@ def cuttable(teacher: Graph) -> Cuttable:
     heads = sum(group.heads for group in units.groups)
     share = sum(node_macs(layer, carver.shapes) for layer in whole) / count_macs(graph)
     names = [graph.label(layer) for layer in whole]
-    size = carver.cut(Rescale).to_record(carver.smallest(MACS).plan.get(Rescale.key, {}))
+    size = carver.cut(Rescale).to_record(carver.smallest(MACS, int8=False).plan.get(Rescale.key, {}))
     channel_groups = len(units.groups) - heads
     return Cuttable(len(blocks), channel_groups, heads, len(factored.places), size, names, share, most_shrink(carver))

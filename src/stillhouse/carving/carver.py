@@ -3,15 +3,16 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import Any, TypeVar
+from math import inf
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from stillhouse.carving.cost_model import CostModel, calls_of
-from stillhouse.carving.planner import Offer, Planner
+from stillhouse.carving.planner import Planner, PricedPlan
 from stillhouse.cuts.drop import Drop
 from stillhouse.cuts.factor import Factor
-from stillhouse.cuts.protocol import Cut, Draft, Errors, Plan
+from stillhouse.cuts.protocol import Cut, Draft, Plan, Prices
 from stillhouse.cuts.quantise import Quantise
 from stillhouse.cuts.rescale import Rescale
 from stillhouse.cuts.sensitivity import measure
@@ -28,6 +29,15 @@ KINDS: tuple[type[Cut], ...] = (Rescale, Tokens, Thin, Factor, Drop, Quantise)
 Kind = TypeVar("Kind", bound=Cut)
 # For each place of the reshaping cuts, how many depths down it goes. With 0, it is left alone.
 Reshaping = tuple[int, ...]
+# A layer whose price is lower runs in int8 even where the speed does not call for it.
+_NEXT_TO_FREE = 0.02
+
+
+class Route(NamedTuple):
+    """An image size, a count of tokens and a precision. The other cuts are planned within it."""
+
+    reshaping: Reshaping
+    int8: bool
 
 
 class Carver:
@@ -37,7 +47,7 @@ class Carver:
         """`graph` has its batch norms folded."""
         self.graph, self.shapes, self.multiple = graph, value_shapes(graph), multiple
         self.cuts = {kind.key: kind(graph, self.shapes, protected, multiple) for kind in kinds}
-        self.errors: dict[str, Errors] = {}
+        self.errors: dict[str, Prices] = {}
         self._axes = [
             (key, name, place.depths) for key, c in self.cuts.items() if c.reshapes for name, place in c.places.items()
         ]
@@ -69,34 +79,61 @@ class Carver:
         return self._reshaped[reshaping]
 
     def best(
-        self,
-        reshaping: Reshaping,
-        target: float,
-        costs: CostModel,
-        without: str = "",
-        measure: CostModel | None = None,
-        given: Plan | None = None,
-    ) -> Offer:
-        """The least error at a cost of `target` or, where nothing reaches that, the least cost."""
-        errors = {key: each for key, each in self.errors.items() if key != without}
-        return self._plan(reshaping, errors, target, costs, measure, given)
+        self, route: Route, target: float, costs: CostModel, measure: CostModel | None = None, most_price: float = -inf
+    ) -> PricedPlan:
+        """The lowest price at a cost of `target` or, where nothing reaches that, the least cost. See `Planner.plan`."""
+        errors = {key: each for key, each in self.errors.items() if route.int8 or key != Quantise.key}
+        given = self.next_to_free() if route.int8 else None
+        return self._plan(route.reshaping, errors, target, costs, measure, given, most_price)
 
-    def smallest(self, costs: CostModel, without: str = "") -> Offer:
+    def smallest(self, costs: CostModel, int8: bool) -> PricedPlan:
         """The deepest cuts there are, whatever their error. Each kind waits for those before it."""
         errors = {
             key: {name: dict.fromkeys(place.depths[-1:], 1e6**order) for name, place in cut.places.items()}
             for order, (key, cut) in enumerate(self.cuts.items())
-            if key != without
+            if int8 or key != Quantise.key
         }
         deepest_first = product(*(range(count, -1, -1) for count in self.deepest))
         return self._plan(next(filter(self.reshaped, deepest_first)), errors, 0.0, costs)
 
+    def all_in_int8(self) -> Plan:
+        return {Quantise.key: {name: place.depths[0] for name, place in self.cut(Quantise).places.items()}}
+
+    def next_to_free(self) -> Plan:
+        """The layers that lose least in int8."""
+        prices = self.errors[Quantise.key].items()
+        return {Quantise.key: {at: bits for at, each in prices for bits in each if each[bits] < _NEXT_TO_FREE}}
+
+    def price_of(self, plan: Plan) -> float:
+        return sum(self.errors.get(key, {}).get(at, {}).get(n, 0.0) for key in plan for at, n in plan[key].items())
+
+    def cost_of(self, plan: Plan, costs: CostModel) -> float:
+        others = {key: depths for key, depths in plan.items() if not self.cuts[key].reshapes}
+        return self._plan(self.reshaping_of(plan), {}, inf, costs, given=others).cost
+
+    def fitted_price(self, plan: Plan) -> float:
+        return self.price_of(self._fitted(plan))
+
+    def is_fitted(self, plan: Plan) -> bool:
+        """Whether it has cuts that change the weights."""
+        return any(self._fitted(plan).values())
+
+    def _fitted(self, plan: Plan) -> Plan:
+        return {key: depths for key, depths in plan.items() if not self.cuts[key].reshapes and key != Quantise.key}
+
+    def only_reshaping(self, plan: Plan) -> Plan:
+        return {key: depths for key, depths in plan.items() if self.cuts[key].reshapes}
+
     def reshaping_of(self, plan: Plan) -> Reshaping:
         return tuple(depths.index(plan[key][at]) + 1 if key in plan else 0 for key, at, depths in self._axes)
 
-    def draft(self, plan: Plan) -> Draft:
-        reshaped = self.reshaped(self.reshaping_of(plan))
-        draft = reshaped[0] if reshaped else None
+    def plan_of(self, reshaping: Reshaping) -> Plan:
+        return {key: {at: depths[n - 1]} for (key, at, depths), n in zip(self._axes, reshaping, strict=True) if n}
+
+    def draft(self, plan: Plan, reshaped: Graph | None = None) -> Draft:
+        """`reshaped` takes the place of the teacher with the plan's reshaping cuts: the same graph, other weights."""
+        own = self.reshaped(self.reshaping_of(plan))
+        draft = Draft(reshaped, reshaped) if reshaped else own[0] if own else None
         for key, cut in self.cuts.items():
             if draft and plan.get(key) and not cut.reshapes:
                 draft = cut.apply(draft, plan[key])
@@ -126,27 +163,18 @@ class Carver:
     def _plan(
         self,
         reshaping: Reshaping,
-        errors: dict[str, Errors],
+        errors: dict[str, Prices],
         target: float,
         costs: CostModel,
         measure: CostModel | None = None,
         given: Plan | None = None,
-    ) -> Offer:
+        most_price: float = -inf,
+    ) -> PricedPlan:
         reshaped = self.reshaped(reshaping)
         assert reshaped is not None
         others = [cut for cut in self.cuts.values() if not cut.reshapes]
-        offer = Planner(reshaped[0].graph, reshaped[1], others, errors, costs).plan(target, measure, given)
-        made = {key: {at: depths[n - 1]} for (key, at, depths), n in zip(self._axes, reshaping, strict=True) if n}
-        return replace(offer, plan=made | offer.plan)
-
-
-def guide_for(record: dict[str, Any], teacher: Graph) -> Graph | None:
-    """The teacher with only the reshaping cuts of a recorded plan, if it has any."""
-    kinds = [kind for kind in KINDS if kind.reshapes and record["cuts"].get(kind.key)]
-    if not kinds:
-        return None
-    carver = Carver(teacher, kinds)
-    return carver.draft(carver.from_record({"cuts": {kind.key: record["cuts"][kind.key] for kind in kinds}})).graph
+        priced = Planner(reshaped[0].graph, reshaped[1], others, errors, costs).plan(target, measure, given, most_price)
+        return replace(priced, plan=self.plan_of(reshaping) | priced.plan)
 
 
 def _misfit() -> InputError:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from stillhouse.carving.cost_model import CostModel, calls_of
-from stillhouse.cuts.protocol import Cut, Errors, Plan
+from stillhouse.cuts.protocol import Cut, Plan, Prices
 from stillhouse.graph.cost import Shapes
 from stillhouse.graph.structure import Graph
 
@@ -13,15 +13,17 @@ Move = tuple[str, str]  # A kind's key, and a place.
 
 
 @dataclass(frozen=True)
-class Offer:
+class PricedPlan:
+    """`price` is the error that the cuts are expected to add, apart from those that were given."""
+
     plan: Plan
     cost: float
-    error: float
+    price: float
 
 
 class Planner:
     def __init__(
-        self, graph: Graph, shapes: Shapes, cuts: Sequence[Cut], errors: Mapping[str, Errors], costs: CostModel
+        self, graph: Graph, shapes: Shapes, cuts: Sequence[Cut], errors: Mapping[str, Prices], costs: CostModel
     ) -> None:
         self.nodes, self.shapes, self.errors, self.costs = graph.by_name(), shapes, errors, costs
         self.cuts = {cut.key: cut for cut in cuts}
@@ -32,26 +34,31 @@ class Planner:
         self.chosen: Plan = {key: {} for key in self.cuts}
         self.gone: set[str] = set()
 
-    def plan(self, target: float, measure: CostModel | None = None, given: Plan | None = None) -> Offer:
+    def plan(
+        self, target: float, measure: CostModel | None = None, given: Plan | None = None, most_price: float = -inf
+    ) -> PricedPlan:
         """Cuts that bring the cost to `target` or, failing that, as low as it goes. A planner makes one plan.
 
         With `measure`, the planner's own cost model chooses the cuts, and `measure` says when they are enough.
-        The cuts in `given` are made first, needed or not.
+        The cuts in `given` are made first, needed or not. Past the target, it goes on while the price stays under
+        `most_price`.
         """
         measure = measure or self.costs
         self.chosen |= {key: dict(depths) for key, depths in (given or {}).items()}
+        for key in (key for key, cut in self.cuts.items() if cut.removes):
+            self.gone.update(*(self.cuts[key].places[place].nodes for place in self.chosen[key]))
         whole, own_whole = self._cost_of(self.nodes, measure), self._cost_of(self.nodes, self.costs)
         excess = whole - target
-        total_error = sum(self._error_so_far(key, place) for key, depths in self.chosen.items() for place in depths)
-        offers = {move: list(self._offers(move)) for move in self.touched}
-        while excess > 0:
+        total_error = 0.0
+        options = {move: list(self._deeper(move)) for move in self.touched}
+        while excess > 0 or total_error < most_price:
             # Saving more than is still needed earns nothing.
-            needed = excess * own_whole / whole
+            needed = excess * own_whole / whole if excess > 0 and most_price < 0 else inf
             ratios = (
                 (error / min(saving, needed), -saving, move, depth, error)
-                for move, steps in offers.items()
+                for move, steps in options.items()
                 for depth, error, saving in steps
-                if saving > 0
+                if saving > 0 and (excess > 0 or total_error + error <= most_price)
             )
             ratio, _, move, depth, error = min(ratios, default=(inf, 0, ("", ""), 0, 0))
             if ratio == inf:
@@ -62,8 +69,8 @@ class Planner:
             excess -= before - self._cost_of(self.touched[move], measure)
             for other, nodes in self.touched.items():
                 if not nodes.isdisjoint(self.touched[move]):
-                    offers[other] = list(self._offers(other))
-        return Offer({key: depths for key, depths in self.chosen.items() if depths}, target + excess, total_error)
+                    options[other] = list(self._deeper(other))
+        return PricedPlan({key: depths for key, depths in self.chosen.items() if depths}, target + excess, total_error)
 
     def _cost_of(self, names: Iterable[str], costs: CostModel) -> float:
         total = 0.0
@@ -78,7 +85,7 @@ class Planner:
     def _error_so_far(self, key: str, place: str) -> float:
         return self.errors[key][place][self.chosen[key][place]] if place in self.chosen[key] else 0.0
 
-    def _offers(self, move: Move) -> Iterator[tuple[int, float, float]]:
+    def _deeper(self, move: Move) -> Iterator[tuple[int, float, float]]:
         """Each deeper form of a cut: its depth, the error added and the cost saved."""
         key, place = move
         if place in self.gone:

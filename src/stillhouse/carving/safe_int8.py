@@ -10,9 +10,9 @@ from stillhouse.cuts.quantise import Quantise
 from stillhouse.graph.folding import fold
 from stillhouse.graph.network import Network
 from stillhouse.graph.structure import Graph
+from stillhouse.models.logits import spread_errors
 from stillhouse.runtime.int8 import Int8, quantisable
 from stillhouse.runtime.target import Target
-from stillhouse.stand_ins.held_out import spread_error
 
 _TOLERANCE = 0.04
 _SHARES = (0.9, 0.75, 0.5, 0.25)
@@ -30,7 +30,7 @@ def safe_int8(graph: Graph, images: Tensor, batch: int, multi_label: bool, targe
 
     def is_safe(chosen: list[str]) -> bool:
         logits = target.logits(target.file(graph, replace(whole, layers=chosen)), shown)
-        return spread_error(logits, exact, multi_label) <= _TOLERANCE
+        return float(spread_errors(logits, exact, multi_label).mean()) <= _TOLERANCE
 
     if is_safe(layers):
         return whole

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-import torch
-
 from stillhouse.errors import InputError
 from stillhouse.graph.landmarks import layer_tensors
 from stillhouse.graph.structure import Graph
@@ -12,10 +10,6 @@ from stillhouse.graph.structure import Graph
 
 def stem(graph: Graph) -> set[str]:
     return layer_tensors(graph, graph.layers()[0])
-
-
-def stem_and_classifier(graph: Graph) -> set[str]:
-    return stem(graph) | layer_tensors(graph, graph.layers()[-1])
 
 
 def matching(graph: Graph, patterns: Sequence[str]) -> set[str]:
@@ -52,14 +46,10 @@ def start_from_teacher(student: Graph, teacher: Graph, only: set[str] | None) ->
     return student.edited(tensors={name: teacher.tensors[name] for name in (named if only is None else only)})
 
 
-def still_equal(names: set[str], student: Graph, teacher: Graph) -> set[str]:
-    return {n for n in names & same_shape(student, teacher) if torch.equal(student.tensors[n], teacher.tensors[n])}
-
-
 def wanted(teacher: Graph, patterns: Sequence[str], must_share: bool) -> set[str]:
     if patterns:
         return matching(teacher, patterns)
-    return stem_and_classifier(teacher) if must_share else set()
+    return stem(teacher) if must_share else set()
 
 
 def check(shared: set[str], graph: Graph, must_share: bool) -> None:

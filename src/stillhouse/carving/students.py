@@ -1,28 +1,39 @@
-"""The student that a run starts from, and the rules for one whose architecture the user names."""
+"""A student, and the rules for one whose architecture the user names."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import log
 from typing import Any
 
-import onnx
 from torch import Tensor
 
 from stillhouse.carving import sharing
-from stillhouse.carving.carver import guide_for
-from stillhouse.cuts.rescale import at_size_of
 from stillhouse.errors import InputError
+from stillhouse.graph.cost import count_macs
 from stillhouse.graph.structure import Graph
 from stillhouse.runtime.int8 import Int8
-from stillhouse.runtime.onnx_file import graph_to_onnx
-from stillhouse.stand_ins.held_out import Errors, Judge
 from stillhouse.stand_ins.statistics import remembered_inputs
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What was done to a student, as far as it tells how much stand-ins flatter it.
+
+    `reshaped` and `fitted` are the logarithms of how many times fewer MACs the cuts leave: those that keep the weights,
+    and the others, whose `price` is the planner's. `trained` adds up how far each training moved it, from 0 to 1.
+    """
+
+    reshaped: float = 0.0
+    fitted: float = 0.0
+    price: float = 0.0
+    trained: float = 0.0
 
 
 @dataclass(frozen=True)
 class Student:
     """`shared` tensors stay fixed. A carved one has the record of its cuts in `plan`, and them in words in `cuts`.
 
-    `kept` is as in a draft. With `int8`, its file runs those layers in eight bits. A `trained` one came with weights.
+    `kept` is as in a draft. With `int8`, its file runs those layers in eight bits. A `blank` one has random weights.
     """
 
     graph: Graph
@@ -31,20 +42,8 @@ class Student:
     cuts: list[str] = field(default_factory=list)
     kept: dict[str, tuple[int, Tensor]] = field(default_factory=dict)
     int8: Int8 | None = None
-    trained: bool = True
-
-    def file(self) -> onnx.ModelProto:
-        return graph_to_onnx(self.graph, int8=self.int8)
-
-    def errors(self, judge: Judge) -> Errors:
-        return judge.errors(self.graph, self.int8, self.guide(judge.teacher.graph))
-
-    def guide(self, teacher: Graph) -> Graph | None:
-        """The teacher with this student's image size and tokens, where they differ from its own."""
-        if self.plan:
-            return guide_for(self.plan, teacher)
-        smaller = at_size_of(self.graph, teacher)
-        return None if smaller is teacher else smaller
+    traits: Traits = field(default_factory=Traits)
+    blank: bool = False
 
 
 def is_blank(student: Graph) -> bool:
@@ -65,4 +64,5 @@ def named_student(student: Graph, teacher: Graph, share: Sequence[str], must_sha
             raise InputError(f"--share names {min(faults)}, and the student has no tensor of that name and shape")
     sharing.check(shared, student, must_share)
     graph = sharing.start_from_teacher(student, teacher, shared if trained else None)
-    return Student(graph, sorted(shared), trained=trained)
+    traits = Traits(fitted=max(log(count_macs(teacher) / max(count_macs(graph), 1)), 0.0))
+    return Student(graph, sorted(shared), traits=traits, blank=not trained)

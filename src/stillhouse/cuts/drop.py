@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from statistics import median
 
-from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place
+from stillhouse.cuts.protocol import Cut, Depths, Draft, Place, Prices
 from stillhouse.cuts.sensitivity import REMOVAL_CAUTION, WIDEST, Moments, Site
 from stillhouse.cuts.units import channel_dim, find_units
 from stillhouse.graph.landmarks import residual_blocks
@@ -27,7 +27,7 @@ class Drop(Cut):
             sites[join] = Site(block.branch, channel_dim(last, len(self.shapes[block.branch])))
         return sites
 
-    def price(self, moments: Mapping[Hashable, Moments]) -> Errors:
+    def price(self, moments: Mapping[Hashable, Moments]) -> Prices:
         caution, errors = REMOVAL_CAUTION * self._caution(), {}
         for join in self.blocks:
             branch = moments[join]

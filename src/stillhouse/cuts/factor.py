@@ -12,7 +12,7 @@ from math import prod
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.protocol import NARROW, Cut, Depths, Draft, Errors, Place, smaller_widths
+from stillhouse.cuts.protocol import NARROW, Cut, Depths, Draft, Place, Prices, smaller_widths
 from stillhouse.cuts.sensitivity import Moments, Site, some, spread
 from stillhouse.cuts.units import channel_dim, dense_layers
 from stillhouse.graph.cost import Call, Shapes
@@ -47,7 +47,7 @@ class Factor(Cut):
             for name, n in self.layers.items()
         }
 
-    def price(self, moments: Mapping[Hashable, Moments]) -> Errors:
+    def price(self, moments: Mapping[Hashable, Moments]) -> Prices:
         self.parts, errors = moments, {}
         for name, layer in self.layers.items():
             lost = spectrum(moments[name], self.graph.tensors[layer["weight"]])

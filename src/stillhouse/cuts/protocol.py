@@ -13,7 +13,7 @@ from stillhouse.graph.structure import Graph, Node
 
 Depths = dict[str, int]  # For each place that is cut.
 Plan = dict[str, Depths]  # For each kind's key.
-Errors = dict[str, dict[int, float]]  # By place and depth.
+Prices = dict[str, dict[int, float]]  # By place and depth.
 
 NARROW = "#narrow"  # Ends the name of the first half of a split layer.
 _LEVELS = 16
@@ -78,7 +78,7 @@ class Cut(ABC):
         """What `price` needs measured: the moments of a site, or the error of a change."""
         return {}
 
-    def price(self, measured: Mapping[Hashable, Any], /) -> Errors:
+    def price(self, measured: Mapping[Hashable, Any], /) -> Prices:
         return {}
 
     def recost(self, node: Node, calls: list[Call], depths: Depths, shapes: Shapes) -> list[Call]:

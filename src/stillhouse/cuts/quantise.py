@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place
+from stillhouse.cuts.protocol import Cut, Depths, Draft, Place, Prices
 from stillhouse.cuts.sensitivity import Change, Site
 from stillhouse.graph.cost import Call, Shapes
 from stillhouse.graph.network import evaluate_node
@@ -27,7 +27,7 @@ class Quantise(Cut):
     def sites(self) -> dict[Hashable, Site | Change]:
         return {name: Change(name, layer["input"], partial(_in_int8, layer)) for name, layer in self.layers.items()}
 
-    def price(self, measured: Mapping[Hashable, float]) -> Errors:
+    def price(self, measured: Mapping[Hashable, float]) -> Prices:
         return {name: {_BITS: measured[name]} for name in self.layers}
 
     def recost(self, node: Node, calls: list[Call], depths: Depths, shapes: Shapes) -> list[Call]:

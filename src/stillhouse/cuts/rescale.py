@@ -62,9 +62,3 @@ def rescaled(graph: Graph, size: Size) -> Graph | None:
     before = value_shapes(graph)
     before[_RESIZED] = before[old]
     return followed(graph, [Node(_RESIZED, _RESIZE, resize), *rest], before)
-
-
-def at_size_of(student: Graph, teacher: Graph) -> Graph:
-    """The teacher, seeing images as small as the student sees them."""
-    size = inner_size(student)
-    return (rescaled(teacher, size) if size and size != inner_size(teacher) else None) or teacher

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from stillhouse.cuts.protocol import Cut, Depths, Draft, Errors, Place, smaller_widths
+from stillhouse.cuts.protocol import Cut, Depths, Draft, Place, Prices, smaller_widths
 from stillhouse.cuts.sensitivity import REMOVAL_CAUTION, WIDEST, Moments, Site
 from stillhouse.cuts.units import dense_layers, find_units, is_depthwise
 from stillhouse.graph.cost import Call, Shapes
@@ -52,7 +52,7 @@ class Thin(Cut):
                     sites[group.layer, reading] = Site(reading, axis.dim, columns.view(len(group.units), -1))
         return sites
 
-    def price(self, moments: Mapping[Hashable, Moments]) -> Errors:
+    def price(self, moments: Mapping[Hashable, Moments]) -> Prices:
         errors = {}
         for group in self.units.groups:
             if seen := [moments[key] for reading in group.readings if (key := (group.layer, reading)) in moments]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stillhouse.graph import depthwise
 from stillhouse.graph.operators import LAYERS, resolve
 from stillhouse.graph.structure import INPUT, Graph, Node, PerImage, Ref, map_leaves
 
@@ -52,17 +53,10 @@ def value_shapes(graph: Graph) -> dict[str, torch.Size]:
     return {name: shape for name, (shape, _) in value_types(graph).items()}
 
 
-def _is_slow_in_bfloat16(node: Node, values: dict[str, Tensor]) -> bool:
-    """On a CPU, these backward passes of a depthwise convolution take up to twenty times longer than in float32."""
-    if node.op != "conv2d" or node.args["groups"] == 1 or not torch.is_autocast_enabled("cpu"):
+def _takes_own_gradients(node: Node, values: dict[str, Tensor]) -> bool:
+    if node.op != "conv2d" or not torch.is_grad_enabled() or not values[node["input"]].is_cpu:
         return False
-    is_strided = max(node.args["stride"]) > 1 and values[node["input"]].requires_grad
-    return torch.is_grad_enabled() and (is_strided or values[node["weight"]].requires_grad)
-
-
-def _in_float32(node: Node, values: dict[str, Tensor]) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return evaluate_node(node, {name: values[name].float() for name in node.inputs}, 0).bfloat16()
+    return any(values[name].requires_grad for name in node.inputs) and depthwise.suits(node, values[node["weight"]])
 
 
 class Network(nn.Module):
@@ -112,8 +106,8 @@ class Network(nn.Module):
         for node in self._graph.nodes:
             if node.op == "relu" and node["self"] in self._scratch and node["self"] not in taps:
                 values[node.name] = values[node["self"]].relu_()
-            elif _is_slow_in_bfloat16(node, values):
-                values[node.name] = _in_float32(node, values)
+            elif _takes_own_gradients(node, values):
+                values[node.name] = depthwise.convolve(node, values)
             elif node.op == "batch_norm" and self.training and node.ref("running_mean") not in self._fixed:
                 values[node.name] = evaluate_node(node, values, image.shape[0], training=True)
             else:

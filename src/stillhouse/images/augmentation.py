@@ -27,10 +27,32 @@ def shift(images: Tensor, flip: bool) -> Tensor:
 def warp(images: Tensor) -> Tensor:
     """Stretch each side of each image by up to a fifth, and turn it by up to seven degrees."""
     angle, *stretches = ((_rand(images, 3) * 2 - 1) * 0.2).unbind(1)
-    (across, down), cos, sin = (each.exp() for each in stretches), (0.6 * angle).cos(), (0.6 * angle).sin()
+    return _resampled(images, stretches[0].exp(), stretches[1].exp(), 0.6 * angle, "bilinear", "reflection")
+
+
+def _resampled(images: Tensor, across: Tensor, down: Tensor, angle: Tensor, mode: str, border: str) -> Tensor:
+    cos, sin = angle.cos(), angle.sin()
     moves = torch.stack([across * cos, -down * sin, 0 * angle, across * sin, down * cos, 0 * angle], 1)
     grid = F.affine_grid(moves.view(-1, 2, 3), list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+    return F.grid_sample(images, grid, mode, border, align_corners=False)
+
+
+def varied(images: Tensor, blending: float) -> Tensor:
+    """Moved, flipped and relit. Half are also zoomed and turned, and a share is blended with its neighbour.
+
+    The others stay sharp, since a teacher that looks at texture answers differently once an image is resampled.
+    """
+    images, half = shift(images, flip=blending > 0), len(images) // 2
+    zoom, angle, aspect = (_rand(images[:half], 3) * 2 - 1).unbind(1)
+    zoom, aspect = (0.2 * (zoom - 0.5)).exp(), (0.12 * aspect).exp()
+    if half:
+        turned = _resampled(images[:half], zoom * aspect, zoom / aspect, 0.2 * angle, "bicubic", "border")
+        images = torch.cat([turned, images[half:]])
+    mean = images.mean((1, 2, 3), keepdim=True)
+    contrast, light = ((_rand(images, 2, 1, 1, 1) * 2 - 1) * 0.15).exp().unbind(1)
+    images = (images - mean) * contrast + mean * light
+    weight = _rand(images, 1, 1, 1) / 2 * (_rand(images, 1, 1, 1) < blending)
+    return images.lerp(images.roll(1, 0), weight).clamp(0, 1)
 
 
 def recolour(images: Tensor, strength: float) -> Tensor:
@@ -41,8 +63,8 @@ def recolour(images: Tensor, strength: float) -> Tensor:
     return ((images - mean) * contrast + mean + offset).clamp(0, 1)
 
 
-def mix(images: Tensor, share: float) -> Tensor:
-    """Blend `share` of the images with their neighbours in the batch: half evenly, half by pasting a box."""
+def mix(images: Tensor, share: float, others: Tensor | None = None) -> Tensor:
+    """Blend `share` of the images with `others`, or their neighbours: half evenly, half by pasting a box."""
     _, _, height, width = images.shape
 
     def band(size: int) -> Tensor:
@@ -53,4 +75,4 @@ def mix(images: Tensor, share: float) -> Tensor:
     box = (band(height)[:, :, None] & band(width)[:, None, :])[:, None].to(images.dtype)
     choice = _rand(images, 1, 1, 1)
     weight = torch.where(choice < share * 0.5, _rand(images, 1, 1, 1) / 2, box) * (choice < share)
-    return images.lerp(images.roll(1, 0), weight)
+    return images.lerp(images.roll(1, 0) if others is None else others, weight)

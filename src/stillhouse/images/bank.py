@@ -40,6 +40,11 @@ class Bank:
         chosen = torch.randint(len(self), (count,), device=self._images.device)
         return self._images[chosen], self._labels[chosen]
 
+    def sample_evenly(self, count: int) -> tuple[Tensor, Tensor]:
+        """Each class as often as any other, but for one whose images are so few that they would be learned by heart."""
+        chosen = torch.multinomial(1 / self.labels.bincount()[self.labels].clamp_min(3), count, replacement=True)
+        return self._images[chosen], self._labels[chosen]
+
     @staticmethod
     def of(images: Tensor, labels: Tensor, device: torch.device) -> "Bank":
         bank = Bank(max(len(images), 1), images.shape[1:], device)

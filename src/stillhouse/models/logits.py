@@ -5,6 +5,8 @@ from torch import Tensor
 
 from stillhouse.models.classifier import Description, class_logits, top_class
 
+_WORST_IMAGE = 3.0
+
 
 def label_log_probability(logits: Tensor, labels: Tensor, multi_label: bool) -> Tensor:
     scores = F.logsigmoid(logits) if multi_label else class_logits(logits).log_softmax(1)
@@ -41,6 +43,13 @@ def relative_error(student: Tensor, teacher: Tensor) -> Tensor:
 def centred(logits: Tensor, multi_label: bool) -> Tensor:
     """Without the common level, which a softmax ignores."""
     return logits if multi_label or logits.shape[1] == 1 else logits - logits.mean(1, keepdim=True)
+
+
+def spread_errors(student: Tensor, teacher: Tensor, multi_label: bool) -> Tensor:
+    """For each image, the squared error of the logits as a share of how the teacher's vary between images."""
+    student, teacher = centred(student, multi_label), centred(teacher, multi_label)
+    spread = (teacher - teacher.median(0).values).square().sum(1).quantile(0.6).clamp_min(1e-12)
+    return ((student - teacher).square().sum(1) / spread).nan_to_num(_WORST_IMAGE).clamp_max(_WORST_IMAGE)
 
 
 def logit_error(student: Tensor, teacher: Tensor, multi_label: bool = False) -> Tensor:

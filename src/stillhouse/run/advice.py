@@ -2,10 +2,11 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
-from stillhouse.assessment.estimate import Estimate
 from stillhouse.models.classifier import Description
-from stillhouse.settings.options import Settings, flag
+from stillhouse.selection.estimate import Estimate
+from stillhouse.settings.options import Settings, TeacherOptions, flag
 from stillhouse.settings.presets import differences_from_preset
 
 
@@ -22,12 +23,17 @@ def next_step(estimate: Estimate, teacher: str, settings: Settings, speedup: flo
     """Advice, and the command that follows it."""
     if estimate.verdict == "good" and estimate.source == "check-images":
         return {"advice": "Try it on an image", "command": shlex.join(["stillhouse", "predict", str(out), "IMAGE"])}
-    changes: dict[str, object]
     if estimate.verdict != "failed" and estimate.source != "check-images":
-        advice, changes = (
-            "Measure it on 100 to 200 real images, which are never trained on",
-            {"check_images": Path("IMAGES")},
-        )
+        given = {
+            name: value
+            for name, value in differences_from_preset(settings).items()
+            if name in TeacherOptions.model_fields
+        }
+        words = ["stillhouse", "evaluate", str(out), "IMAGES", f"--teacher={teacher}", *_flags(given)]
+        return {"advice": "Measure it on 100 to 200 real images that it has not seen", "command": shlex.join(words)}
+    changes: dict[str, object]
+    if settings.target_loss:
+        advice, changes = "Allow a smaller loss", {"target_loss": settings.target_loss / 2}
     elif settings.shrink:
         advice, changes = "Try a milder cut", {"shrink": round(max(settings.shrink**0.7, 1.1), 1), "plan": None}
     elif settings.student:
@@ -39,8 +45,14 @@ def next_step(estimate: Estimate, teacher: str, settings: Settings, speedup: flo
 
 
 def repeat_command(teacher: str, settings: Settings, out: Path) -> str:
-    words = ["stillhouse", "distill", teacher, f"--out={out}-again"]
-    for name, value in differences_from_preset(settings).items():
+    return shlex.join(
+        ["stillhouse", "distill", teacher, f"--out={out}-again", *_flags(differences_from_preset(settings))]
+    )
+
+
+def _flags(values: dict[str, Any]) -> list[str]:
+    words = []
+    for name, value in values.items():
         if isinstance(value, bool):
             words.append(flag(name if value else f"no_{name}"))
         elif name in ("share", "images"):
@@ -51,4 +63,4 @@ def repeat_command(teacher: str, settings: Settings, out: Path) -> str:
             words.append(f"{flag(name)}={(',' if name in ('mean', 'std') else 'x').join(map(str, value))}")
         else:
             words.append(f"{flag(name)}={value}")
-    return shlex.join(words)
+    return words

@@ -1,6 +1,7 @@
-"""What the stages of a run share: the clock, the ranks, the progress line and the checkpoint."""
+"""What the stages of a run share: the clock, the ranks, the seed, the progress line and the checkpoint."""
 
 import time
+import zlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,60 +23,51 @@ class Context:
         ranks: Ranks,
         hardware: Hardware,
         progress: Progress,
-        save: Callable[[list[State]], None],
+        seed: int = 0,
+        save: Callable[[list[State]], None] | None = None,
         saved: State | None = None,
     ) -> None:
         """`save` gets the state of every rank, and `saved` is this rank's."""
         self.budget, self.ranks, self.hardware, self.progress = budget, ranks, hardware, progress
-        self._save, self._saved, self._saved_at = save, saved, time.monotonic()
-        self._done: State = saved["done"] if saved else {}
+        self._seed, self._save, self._saved_at = seed, save, time.perf_counter()
+        # All that a checkpoint holds of the stages. None of the user's images may be in it.
+        self.kept: State = saved["kept"] if saved else {}
         self.seconds: dict[str, float] = saved["seconds"] if saved else {}
         self.step: int = saved["step"] if saved else 0
         if saved:
-            budget.load_state_dict(saved["budget"])
-            hardware.set_random_state(saved["random"])
+            budget.go_on_from(saved["elapsed"])
         self._phase, self._phase_began = "loading", budget.elapsed if saved else 0.0
 
-    def stage(self, name: str, compute: Callable[[], T]) -> T:
-        """A stage's value is its checkpoint: one that an earlier process finished is not run again."""
-        if name not in self._done:
-            self._done[name] = compute()
-            self._write(None)
-        return self._done[name]
+    def seed_for(self, work: str) -> int:
+        return (self._seed * self.ranks.count + self.ranks.rank + (zlib.crc32(work.encode()) << 24)) % 2**62
 
-    def half_done(self) -> Any:
-        """What the current stage last gave `carry_on` in an earlier process, or None."""
-        return self._saved["half_done"] if self._saved else None
+    def reseed(self, work: str) -> None:
+        """Each piece of work has random numbers of its own, so it comes out alike whatever was done before it."""
+        self.hardware.seed(self.seed_for(work))
 
-    def rewind_randomness(self) -> None:
-        """For a stage that drew random numbers while it rebuilt its half-done state."""
-        if self._saved:
-            self.hardware.set_random_state(self._saved["random"])
+    def by_the_leader(self, work: Callable[[], T]) -> T:
+        """The first rank does it, on all cores, and every rank gets the result."""
+        with self.ranks.on_all_cores():
+            return self.ranks.broadcast(work)
 
     def enter(self, phase: str) -> None:
         """The time from here on counts for this phase."""
         now = self.budget.elapsed
         self.seconds[self._phase] = self.seconds.get(self._phase, 0.0) + now - self._phase_began
         self._phase, self._phase_began = phase, now
-        training = phase == "training" and self.step
-        self.progress.show(phase, self.budget.seconds_left(self.step), f"step {self.step}" if training else "")
+        left = self.budget.seconds_left if self.budget.seconds else None
+        self.progress.show(phase, left, f"step {self.step}" if phase == "training" and self.step else "")
 
-    def carry_on(self, half_done: Callable[[], Any]) -> None:
-        """Between steps: shows progress, and writes a checkpoint when one is due."""
+    def carry_on(self, **values: Callable[[], Any]) -> None:
+        """Between steps: shows progress, and writes a checkpoint when one is due, with these values too."""
         self.enter(self._phase)
-        if self.ranks.broadcast(lambda: time.monotonic() - self._saved_at >= CHECKPOINT_SECONDS):
-            self._write(half_done())
+        if self.ranks.broadcast(lambda: time.perf_counter() - self._saved_at >= CHECKPOINT_SECONDS):
+            self.checkpoint(**{name: value() for name, value in values.items()})
 
-    def _write(self, half_done: Any) -> None:
+    def checkpoint(self, **values: Any) -> None:
         self.enter(self._phase)
-        state = {
-            "done": self._done,
-            "half_done": half_done,
-            "step": self.step,
-            "budget": self.budget.state_dict(),
-            "seconds": self.seconds,
-            "random": self.hardware.random_state(),
-        }
-        states = self.ranks.gathered(state)
-        self.ranks.broadcast(lambda: self._save(states))
-        self._saved, self._saved_at = None, time.monotonic()
+        if save := self._save:
+            state = {"step": self.step, "elapsed": self.budget.elapsed, "seconds": self.seconds}
+            states = self.ranks.gathered(state | {"kept": self.kept | values})
+            self.ranks.broadcast(lambda: save(states))
+        self._saved_at = time.perf_counter()

@@ -9,46 +9,56 @@ from typing import Any
 import torch
 
 from stillhouse.assessment.layers import layer_changes
-from stillhouse.cuts.rescale import inner_size
 from stillhouse.models.storage import FORMAT
 from stillhouse.run.advice import input_contract, next_step, repeat_command
+from stillhouse.run.assess import Assessment
 from stillhouse.run.context import Context
-from stillhouse.run.schedule import FEWEST_STEPS
-from stillhouse.run.stages import Outcome
+from stillhouse.run.inputs import Inputs
+from stillhouse.run.notes import notes
+from stillhouse.run.stages import Found
+from stillhouse.selection.candidates import row_of
 from stillhouse.settings.options import Settings
-from stillhouse.stand_ins.teacher import Teacher
 
 _MOST_CURVE_POINTS = 400
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     name: str
     fingerprint: str
     resumed_from_step: int | None
+    until_last_step: float
 
 
 def build_record(
-    outcome: Outcome, teacher: Teacher, origin: Origin, settings: Settings, context: Context, out: Path
+    inputs: Inputs,
+    found: Found,
+    assessed: Assessment,
+    origin: Provenance,
+    settings: Settings,
+    context: Context,
+    out: Path,
 ) -> dict[str, Any]:
-    proposal, history, assessed = outcome.proposal, outcome.trained.history, outcome.assessment
-    start = proposal.student
-    speedup = assessed.teacher.milliseconds / assessed.student.milliseconds
+    """`settings` and `out` are as they may be shown."""
+    teacher, history, shipped, estimate = inputs.teacher, found.history, assessed.shipped, assessed.candidate.estimate
+    speedup, chosen = assessed.candidate.speedup or 0.0, found.pool.chosen
+    pool = [assessed.candidate if index == chosen else each for index, each in enumerate(found.pool.candidates)]
+    rows = [asdict(row_of(each)) | {"origin": each.origin, "chosen": n == chosen} for n, each in enumerate(pool)]
     context.enter("exporting")
-    seconds = context.seconds | {"until_last_step": outcome.until_last_step, "total": context.budget.elapsed}
+    seconds = context.seconds | {"until_last_step": origin.until_last_step, "total": context.budget.elapsed}
     versions = {name: version(name) for name in ("stillhouse", "torch", "onnx", "onnxruntime")}
     return {
         "format": FORMAT,
-        "estimate": asdict(assessed.estimate),
+        "estimate": asdict(estimate),
         "speedup": round(speedup, 3),
         "shrink": round(assessed.teacher.macs / assessed.student.macs, 3),
         "teacher": {"name": origin.name, "fingerprint": origin.fingerprint, **asdict(assessed.teacher)},
         "student": asdict(assessed.student),
-        "notes": _notes(outcome, settings, speedup),
-        "next": next_step(assessed.estimate, origin.name, settings, speedup, out),
+        "notes": notes(inputs, found, assessed),
+        "next": next_step(estimate, origin.name, settings, speedup, out),
         "command": repeat_command(origin.name, settings, out),
         "settings": settings.model_dump(mode="json"),
-        "schedule": asdict(outcome.stand_ins.schedule),
+        "schedule": asdict(found.schedule),
         "resumed_from_step": origin.resumed_from_step,
         "versions": versions | {"python": platform.python_version()},
         "hardware": {
@@ -59,61 +69,43 @@ def build_record(
         },
         "input": input_contract(teacher.description),
         "cuts": assessed.shipped.cuts,
-        "candidates": [asdict(row) | {"chosen": index == proposal.chosen} for index, row in enumerate(proposal.tried)],
-        "alternatives": [asdict(row) for row in proposal.alternatives],
-        "plan": start.plan,
-        "shared": start.shared,
+        "candidates": [row for row in rows if row["origin"] != "simple" or row["chosen"]],
+        "alternatives": [row for row in rows if row["origin"] == "simple"],
+        "plan": shipped.plan,
+        "shared": shipped.shared,
         "layers": [asdict(row) for row in layer_changes(teacher.original, assessed.shipped)],
-        "images": _images(outcome, teacher.description.class_count),
+        "images": _images(found, context, teacher.description.class_count),
         "seconds": {name: round(value, 2) for name, value in seconds.items()},
         "training": {
             "steps": history.step,
-            "helped": outcome.trained.helped,
-            "errors": outcome.trained.errors,
+            "helped": shipped.traits.trained > 0,
+            "errors": _errors(found),
             "converged": history.converged,
             "curve": history.curve[: -1 : len(history.curve) // _MOST_CURVE_POINTS + 1] + history.curve[-1:],
         },
     }
 
 
-def _images(outcome: Outcome, classes: int) -> dict[str, Any]:
-    stand_ins, bank = outcome.stand_ins, outcome.trained.synthesized
-    counts = asdict(stand_ins.counts) if stand_ins.counts else {}
+def _errors(found: Found) -> tuple[float, float | None]:
+    """Of the logits on held-out images, before and after the last training or, without one, of the student."""
+    candidates = found.pool.candidates
+    ends = [index for index, each in enumerate(candidates) if each.origin == "trained"]
+    end = candidates[ends[-1] if ends else found.pool.chosen]
+    starts = [each for each in candidates if each.cuts == end.cuts and each.origin not in ("half-way", "trained")]
+    before = starts[0].estimate.signals["error"] if starts else found.history.starting_error
+    return round(before, 4), round(end.estimate.signals["error"], 4) if ends else None
+
+
+def _images(found: Found, context: Context, classes: int) -> dict[str, Any]:
+    gathered, sampler, bank = found.gathered, found.stand_ins.sampler, context.kept["made"].synthesized
+    counts = asdict(gathered.counts) if gathered.counts else {}
     return {
-        "arbitrary": len(stand_ins.sampler.arbitrary),
+        "kind": gathered.survey.kind.name,
+        "arbitrary": len(sampler.arbitrary),
         "synthesized": bank.added,
-        "held_out": len(stand_ins.held_out.images),
-        "distance": stand_ins.distance and round(stand_ins.distance, 3),
-        "arbitrary_used": not stand_ins.sampler.far,
-        "recentred": bool(stand_ins.recentring.affines),
-        "own": stand_ins.own | {"share": round(stand_ins.sampler.own_share, 3)},
+        "held_out": found.pool.judge.count,
+        "arbitrary_used": not sampler.far,
+        "recentred": bool(found.stand_ins.recentring.affines),
+        "own": gathered.own | {"share": round(sampler.own_share, 3)},
         "classes": counts | {"synthesized": bank.labels.bincount(minlength=classes).tolist()},
     }
-
-
-def _notes(outcome: Outcome, settings: Settings, speedup: float) -> list[str]:
-    notes, stand_ins, steps = [], outcome.stand_ins, outcome.trained.history.step
-    counts, per_class = stand_ins.counts, stand_ins.schedule.per_class
-    if speedup < (settings.speedup or 0):
-        notes.append(f"The last timing fell short of --speedup {settings.speedup:g}: time it on a quiet machine.")
-    if settings.shrink and speedup < 1.2:
-        notes.append("The student has fewer MACs but is little or no faster here: for speed, ask for --speedup.")
-    if settings.budget and 0 < steps < FEWEST_STEPS and outcome.stand_ins.held_out.realism > 0.5:
-        notes.append(f"The budget left time for only {steps} training step(s): a longer one would do better.")
-    if size := inner_size(outcome.trained.student.graph):
-        notes.append(f"The student takes the teacher's images, and shrinks them to {size[0]}x{size[1]} itself.")
-    if steps and outcome.trained.errors[1] is None:
-        notes.append("Training diverged, so the start is what ships: try a lower --learning-rate.")
-    elif steps and not outcome.trained.helped:
-        notes.append("Training did not beat the start on held-out images, so the start is what ships.")
-    if (
-        counts
-        and settings.balance
-        and not stand_ins.sampler.far
-        and (short := [n for n in counts.distinct if n < per_class])
-    ):
-        count = f"{len(short)} of {len(counts.distinct)} ({short.count(0)} with none)"
-        notes.append(f"Classes with under {per_class} different arbitrary images: {count}.")
-    if stand_ins.own["unreadable"]:
-        notes.append(f"{stand_ins.own['unreadable']} unreadable image(s) in --images were skipped.")
-    return notes

@@ -19,14 +19,14 @@ _BANK_IMAGES, _BANK_BYTES = 100_000, 192 << 20
 _WARM, _CANDIDATES = 0.25, 0.12
 # With many classes most stay empty, and one image of each of the rest would throw nearly all the candidates away.
 _FEWEST_PER_CLASS = 4
-FEWEST_STEPS = 20
+FEWEST_STEPS, _FEWEST_READ = 20, 256
 # At the smallest batch, for each value that the teacher computes for one image.
 _BYTES_A_VALUE = 16
 _MOST_BALANCED_BYTES = 1 << 30
-# Long rounds of synthesis: their least and greatest share of the work, and the cost of a step for one image.
-_LONG_SHARES, _LONG_COST = (0.06, 0.5), 4.0
-_USUAL_LONG_STEPS, MOST_LONG_ROUNDS = 70, 10
-_PREVIEW_WORK, _MOST_CARVING = 5000, 512
+# Long rounds of synthesis: the cost of a step for one image, and the share of the work for those that judge.
+_LONG_COST, _JUDGING_SHARE = 4.0, 0.13
+USUAL_LONG_STEPS, _MOST_LONG_ROUNDS = 42, 12
+_PREVIEW_WORK, _MOST_CARVING = 3000, 512
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Schedule:
     priced_images: int
     tries: int
     long_batch: int
+    long_steps: int
+    judging_images: int
+    own_images: int
     bank_capacity: int
     work: float
 
@@ -60,17 +63,16 @@ def fitting_batch(teacher: Teacher) -> int:
     return 2 ** _between(1, log2(values / each), 8 if on_gpu else 5)
 
 
-def long_rounds(schedule: Schedule, need: float) -> tuple[int, int]:
-    """How many, and the steps of each. `need` goes from 0, where they only serve to judge, to 1."""
-    least, most = _LONG_SHARES
-    steps = schedule.work * (least + need * (most - least)) / (schedule.long_batch * _LONG_COST)
-    rounds = _between(1, steps / _USUAL_LONG_STEPS + 0.5, MOST_LONG_ROUNDS if need > 0.5 else 2)
-    return rounds, _between(8, steps / rounds, 1.5 * _USUAL_LONG_STEPS)
+def long_rounds(schedule: Schedule, share: float) -> int:
+    """How many fit this share of the work."""
+    rounds = schedule.work * share / (schedule.long_batch * schedule.long_steps * _LONG_COST)
+    return _between(share > 0, rounds + 0.5, _MOST_LONG_ROUNDS * (1 if share > 0.2 else 0.25))
 
 
 def preview_schedule(settings: Settings, teacher: Teacher) -> Schedule:
     batch = min(fitting_batch(teacher), 16)
-    return replace(plan_schedule(settings, teacher, batch, batch, _PREVIEW_WORK), warm_rounds=1)
+    schedule = plan_schedule(settings, teacher, batch, batch, _PREVIEW_WORK)
+    return replace(schedule, warm_rounds=1, tries=1, long_batch=min(schedule.long_batch, 8))
 
 
 def schedule_for(settings: Settings, teacher: Teacher, budget: Budget, batches: tuple[int, int] | None) -> Schedule:
@@ -108,6 +110,8 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
     most = _MOST_BALANCED_BYTES // (classes * prod(teacher.description.input_shape))
     if settings.per_class and per_class > most:
         raise InputError(f"--per-class {per_class} would take over 1 GB: the most for this teacher is {most}")
+    judging = work * _JUDGING_SHARE / _LONG_COST
+    judging_images = _between(min(max(classes, 8), 16), max(judging / USUAL_LONG_STEPS, min(classes, judging / 25)), 64)
     return Schedule(
         batch=batch,
         synthesis_batch=synthesis_batch,
@@ -117,9 +121,12 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
         student_steps=settings.student_steps or max(round(steps / max(rounds * (1 - _WARM), 1)), 1),
         carving_images=_between(min(4 * batch, 32), work / 400, min((8 if batch >= 32 else 4) * batch, _MOST_CARVING)),
         priced_images=_between(min(2 * batch, 16), work / 900, min(4 * batch, _MOST_CARVING // 2)),
-        tries=_between(1, work / 8000 + 1, 4),
+        tries=_between(1, work / 12000 + 1, 3),
         # A GPU takes hardly longer for many images than for few.
         long_batch=max(batch // 2, 2) if teacher.hardware.is_gpu else min(batch, 16),
+        long_steps=_between(8, judging / judging_images, 70),
+        judging_images=judging_images,
+        own_images=min(max(candidates, _FEWEST_READ), capacity),
         work=round(work),
         bank_capacity=max(capacity, 2 * (settings.warm_images or 0)),
     )

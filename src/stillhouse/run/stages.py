@@ -1,73 +1,100 @@
-"""A run, top to bottom."""
+"""A run, top to bottom: make the images, fill a pool with candidates, and choose one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from stillhouse.assessment.check_images import LADDER_LOOKS, TRAINED_LOOKS
-from stillhouse.assessment.verdicts import Examiner
-from stillhouse.carving.carving import Brief
-from stillhouse.carving.students import Student
-from stillhouse.run.assess import Assessment, assess
+from stillhouse.carving.carved import CarvedStudents
 from stillhouse.run.context import Context
-from stillhouse.run.prepare import Gathered, StandIns, prepare
-from stillhouse.run.propose import Proposal, propose
-from stillhouse.run.schedule import schedule_for
-from stillhouse.run.train import Trained, train
-from stillhouse.runtime.target import Target
-from stillhouse.settings.options import GatheringOptions, LossOptions, Settings, SynthesisOptions, TrainingOptions
-from stillhouse.stand_ins.held_out import Judge
-from stillhouse.stand_ins.own_images import OwnImages
-from stillhouse.stand_ins.teacher import Teacher
+from stillhouse.run.gather import Gathered, gather
+from stillhouse.run.inputs import Inputs
+from stillhouse.run.named import NamedSearch
+from stillhouse.run.prepare import Preparation, StandIns
+from stillhouse.run.schedule import Schedule
+from stillhouse.run.search import Search
+from stillhouse.run.train import Task, Training
+from stillhouse.selection.judge import Judge
+from stillhouse.selection.pool import Entries, Pool
+from stillhouse.settings.options import GatheringOptions, SynthesisOptions
+from stillhouse.training.loop import History
+
+# Of more check images, the rest answer only for the student that ships.
+_MOST_STEERING = 256
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Found:
+    """Only the first rank's pool holds anything. `diverged` says that a training did."""
+
+    pool: Pool
+    gathered: Gathered
     stand_ins: StandIns
-    proposal: Proposal
-    trained: Trained
-    until_last_step: float
-    assessment: Assessment
+    schedule: Schedule
+    history: History
+    diverged: bool
 
 
-def run_stages(
-    teacher: Teacher,
-    source: Brief | Student,
-    own: OwnImages,
-    check: Tensor | None,
-    target: Target,
-    settings: Settings,
-    batches: tuple[int, int] | None,
-    context: Context,
-) -> Outcome | None:
-    """Only the first rank assesses, and gets the outcome. `batches` are those of an earlier run."""
-    gathering, synthesis = settings.part(GatheringOptions), settings.part(SynthesisOptions)
-    loss, training, least = settings.part(LossOptions), settings.part(TrainingOptions), settings.target_agreement
-    if isinstance(source, Student):
-        # It has none of the teacher's channels to be moved back by, and needs many images more than a few good ones.
-        gathering = gathering.model_copy(update={"recentre": False})
-    schedule = context.half_done().schedule if isinstance(context.half_done(), Gathered) else None
-
-    def planned() -> StandIns:
-        sizes = schedule or context.ranks.broadcast(lambda: schedule_for(settings, teacher, context.budget, batches))
-        return prepare(teacher, own, sizes, gathering, synthesis, context)
-
-    stand_ins = context.stage("prepare", planned)
-    examiner = Examiner(
-        Judge(teacher, stand_ins.held_out, stand_ins.schedule.batch),
-        stand_ins.distance,
-        check,
-        least,
+def find_students(
+    inputs: Inputs, schedule: Schedule, context: Context, trains: bool = True, judge_kind: Callable[..., Judge] = Judge
+) -> Found:
+    teacher, source, settings = inputs.teacher, inputs.source, inputs.settings
+    is_carved, options = isinstance(source, CarvedStudents), settings.part(GatheringOptions)
+    # A named student has none of the teacher's channels to be moved back by, and needs many different images.
+    options = options if is_carved else options.model_copy(update={"recentre": False})
+    long_rounds = options.recentre and settings.synthesis == "pixels"
+    context.enter("gathering")
+    fuse_own = settings.synthesis == "none"
+    gathered = gather(teacher, inputs.own, inputs.check, schedule, options, long_rounds, fuse_own, context)
+    kind, preparation = (
+        gathered.survey.kind,
+        Preparation(teacher, gathered, schedule, settings.part(SynthesisOptions), context),
     )
-    proposal = context.stage("propose", lambda: propose(source, stand_ins, examiner, least, context))
-    start = proposal.student
-    trained = context.stage("train", lambda: train(start, stand_ins, examiner, synthesis, loss, training, context))
-    with context.ranks.failing_together():
-        if not context.ranks.leads:
-            return None
-        last_step = context.budget.elapsed - context.seconds.get("choosing", 0.0)
-        # For a speed, the planner has already said which layers gain by it.
-        quantise = bool(settings.int8) and not (settings.speedup or least)
-        looks = (TRAINED_LOOKS if trained.helped else LADDER_LOOKS) if least else max(len(proposal.tried), 1) + 1
-        assessment = assess(trained.student, stand_ins, examiner, target, quantise, looks, context)
-    return Outcome(stand_ins, proposal, trained, last_step, assessment)
+    pool = _empty_pool(inputs, gathered, preparation, schedule, judge_kind, context)
+
+    search: Search | NamedSearch
+    stand_ins = preparation.stand_ins(only_a_few=kind.few and bool(inputs.goal.speedup))
+    if isinstance(source, CarvedStudents):
+        source.fit_to(stand_ins.for_carving, schedule.batch, stand_ins.recentring)
+        search = carving = Search(source, teacher, pool, schedule, kind, trains, context)
+        context.by_the_leader(carving.add_simple_ways)
+        if not context.ranks.broadcast(lambda: carving.is_satisfied):
+            if not preparation.made.is_complete:
+                stand_ins = preparation.stand_ins()
+                source.fit_to(stand_ins.for_carving, schedule.batch, stand_ins.recentring)
+            context.by_the_leader(carving.price)
+    else:
+        search = NamedSearch(source, stand_ins.for_carving, pool, schedule.batch, bool(settings.int8), context)
+
+    training, kept = Training(teacher, stand_ins, kind, schedule, inputs.timer.target, settings, context), context.kept
+    kept.setdefault("history", History(0.0))
+    task: Task | None
+    while task := kept.get("task") or context.by_the_leader(search.next_task):
+        kept["task"] = task
+        context.carry_on()
+        trained = training.run(task)
+        kept["history"], kept["diverged"] = kept["history"].then(trained.history), not trained.students
+        context.by_the_leader(lambda: search.take(task, trained))  # noqa: B023
+        del kept["task"]
+        context.carry_on()
+    context.checkpoint()
+    return Found(pool, gathered, stand_ins, schedule, kept["history"], kept.get("diverged", False))
+
+
+def _empty_pool(
+    inputs: Inputs,
+    gathered: Gathered,
+    preparation: Preparation,
+    schedule: Schedule,
+    judge_kind: Callable[..., Judge],
+    context: Context,
+) -> Pool:
+    """It is judged by the best images there are, but a promise holds only if the check images do not steer."""
+    check, doubts = inputs.check, list[str]()
+    held_out = check.first(_MOST_STEERING) if check and not inputs.goal.promised else gathered.held_out
+    if held_out is None:
+        held_out, doubts = preparation.made_to_judge()
+    context.reseed("judge")
+    judge = last_word = judge_kind(inputs.teacher, held_out, schedule.batch, doubts)
+    if check and (inputs.goal.promised or len(check.images) > _MOST_STEERING):
+        last_word = Judge(inputs.teacher, check, schedule.batch)
+    entries = context.kept.setdefault("pool", Entries())
+    return Pool(inputs.goal, judge, last_word if check else None, inputs.timer, entries)

@@ -93,9 +93,9 @@ class TeacherOptions(_Options):
 
 class Circumstances(_Options):
     images: Annotated[tuple[Path, ...], BeforeValidator(_several)] = ()
-    """Unlabelled images of any kind: a folder or an .npz. May be repeated."""
+    """Unlabelled images: a folder or an .npz. Of real ones, some are set aside to judge by. May be repeated."""
     check_images: Path | None = None
-    """Unlabelled real images that are never trained on. They choose among candidates, and give the verdict."""
+    """Unlabelled real images, each of another scene, that are never trained on. They choose and judge the student."""
     target_batch: Annotated[int, Field(ge=1, le=1024)] = 1
     """Speed is measured with so many images a call."""
     target_threads: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -124,8 +124,10 @@ class PreviewOptions(CutOptions, Circumstances, TeacherOptions):
 
 
 class Job(Circumstances):
+    target_loss: Annotated[float, Field(gt=0, lt=100)] | None = None
+    """The fastest student that will probably lose at most so many points of top-1 accuracy. The default is 2."""
     speedup: Annotated[float, Field(gt=1)] | None = None
-    """The student is at least this many times faster than the float teacher, in ONNX Runtime. The default is 2."""
+    """Or: it is at least this many times faster than the teacher."""
     shrink: Annotated[float, Field(gt=1)] | None = None
     """Or: it has at least this many times fewer multiply-accumulates."""
     student: str | None = None
@@ -205,8 +207,8 @@ class CarvingOptions(CutOptions):
 
 
 class LossOptions(_Options):
-    distil_loss: Literal["kl", "mse", "ce"] = "kl"
-    """Compares the outputs: softened KL divergence, squared error of logits, or cross-entropy."""
+    distil_loss: Literal["kl", "mse", "relative", "ce"] = "kl"
+    """Compares the outputs: softened KL divergence, squared error of logits, plain or relative, or cross-entropy."""
     tau: PositiveFloat = 2.0
     """τ, the temperature of the KL divergence."""
     label_weight: Weight = 0.0
@@ -215,8 +217,8 @@ class LossOptions(_Options):
     """λ, the weight of the focal loss on the teacher's label."""
     gamma: Weight = 2.0
     """γ, the focal loss's exponent."""
-    features: Literal["stages", "last"] = "stages"
-    """Match features at every stage by relative error, or only the last map, by MSE through a learned mapping."""
+    features: Literal["stages", "pooled", "last"] = "stages"
+    """Match features at every stage, or those that the classifier reads, or the last map through a learned mapping."""
     beta: Weight = 100.0
     """β, the weight of the feature error."""
 
@@ -224,8 +226,8 @@ class LossOptions(_Options):
 class TrainingOptions(_Options):
     mixing: Share = 0.5
     """The share of training images that are mixed with another, after a random flip."""
-    optimizer: Literal["muon", "sgd"] = "muon"
-    """Muon with a linear decay and rates relative to each layer's weights, or SGD with momentum and cosine decay."""
+    optimizer: Literal["muon", "adam", "sgd"] = "muon"
+    """Muon or Adam, with a linear decay and rates relative to the weights, or SGD with momentum and cosine decay."""
     learning_rate: PositiveFloat = 0.004
     """The peak learning rate."""
     weight_decay: Weight = 0.0

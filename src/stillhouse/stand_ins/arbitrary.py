@@ -13,7 +13,7 @@ from stillhouse.stand_ins.balancing import ClassCounts, ClassSets
 from stillhouse.stand_ins.teacher import Teacher
 
 _GREY = torch.tensor([0.299, 0.587, 0.114]).view(3, 1, 1)
-_TOPPING_UP = 0.25
+_TOPPING_UP = 0.35
 _NOISE, _PHOTOS = 1 / 16, 0.4
 
 
@@ -28,11 +28,11 @@ def fused(count: int, shape: tuple[int, int, int]) -> Tensor:
 
 
 def arbitrary_set(
-    teacher: Teacher, candidates: int, per_class: int | None, own: Tensor, batch: int, hurry: Callable[[], bool]
+    teacher: Teacher, candidates: int, per_class: int | None, own: Tensor, batch: int, hurry: Callable[[int], bool]
 ) -> tuple[Tensor, Tensor, ClassCounts]:
     """Images, their pseudo-labels and the counts. Without `per_class` nothing is balanced.
 
-    `own` are more natural images; `hurry` says that time is short.
+    `own` are more natural images; `hurry` is told how many images are labelled, and says whether to stop.
     """
     balance = per_class is not None
     classes, chunk = teacher.description.class_count, 4 * batch
@@ -44,12 +44,12 @@ def arbitrary_set(
     if len(own):
         project(own)
     for made in range(0, candidates, chunk):
-        if made and hurry():
+        if made and hurry(sum(sets.offered)):
             break
-        if made < candidates * (1 - _TOPPING_UP) or not balance:
-            project(fused(chunk, teacher.description.input_shape))
-        elif (copies := sets.variations(chunk)) is not None:
-            project(copies)
+        fresh = fused(chunk, teacher.description.input_shape)
+        is_topping_up = balance and made >= candidates * (1 - _TOPPING_UP)
+        if (images := sets.variations(fresh) if is_topping_up else fresh) is not None:
+            project(images)
     images, labels = sets.draw(repeat=balance)
     balanced = labels.bincount(minlength=classes).tolist()
     return images, labels, ClassCounts(sets.offered, list(map(len, sets.members)), balanced)

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stillhouse.images.augmentation import recolour, shift
+from stillhouse.images.augmentation import mix, recolour, varied
 from stillhouse.images.bank import to_bytes
+
+# A class that only a few odd images reach must not fill its whole share with them.
+_MOST_REPEATS = 4
 
 
 @dataclass(frozen=True)
@@ -36,18 +39,23 @@ class ClassSets:
             elif (slot := int(draw * self.offered[label])) < self.per_class:
                 members[slot] = image.clone()
 
-    def variations(self, count: int) -> Tensor | None:
-        """Augmented copies from the short classes, for the teacher to label afresh. None if no class is short."""
+    def variations(self, fresh: Tensor) -> Tensor | None:
+        """Images of the short classes, changed and partly replaced by `fresh` ones, for the teacher to label again.
+
+        None if no class is short.
+        """
+        count = len(fresh)
         short = [members for members in self.members if 0 < len(members) < self.per_class]
         if not short:
             return None
         originals = [
             (chosen := short[int(a * len(short))])[int(b * len(chosen))] for a, b in torch.rand(count, 2).tolist()
         ]
-        return to_bytes(recolour(shift(torch.stack(originals) / 255, flip=True), 0.3))
+        changed = recolour(varied(torch.stack(originals) / 255, 0.2), 0.3)
+        return to_bytes(mix(changed, 0.7, fresh / 255))
 
     def draw(self, repeat: bool = True) -> tuple[Tensor, Tensor]:
-        """Images and labels. With `repeat`, exactly `per_class` of every class that has any."""
-        counts = [self.per_class if repeat and members else len(members) for members in self.members]
+        """Images and labels. With `repeat`, a short class has each of its images up to four times."""
+        counts = [min(self.per_class, len(members) * (_MOST_REPEATS if repeat else 1)) for members in self.members]
         images = [each[i % len(each)] for each, count in zip(self.members, counts, strict=True) for i in range(count)]
         return torch.stack(images), torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))

@@ -14,6 +14,8 @@ from stillhouse.stand_ins.teacher import Teacher
 FAR = 0.8
 _DULL = 0.4
 
+Fitness = Literal["good", "dull", "far"]
+
 
 def distance(teacher: Teacher, images: Tensor, batch: int) -> float:
     """From the teacher's batch-norm statistics, which it must have."""
@@ -29,7 +31,7 @@ def _information(teacher: Teacher, images: Tensor, batch: int) -> float:
     return float(information) / math.log(max(min(probabilities.shape), 2))
 
 
-def fitness(teacher: Teacher, images: Tensor, batch: int) -> Literal["good", "dull", "far"]:
+def fitness(teacher: Teacher, images: Tensor, batch: int) -> Fitness:
     """Images can be near the statistics, and still too dull to exercise the classes."""
     if distance(teacher, images, batch) > FAR:
         return "far"
@@ -42,6 +44,11 @@ def _unfamiliarity(teacher: Teacher, images: Tensor, batch: int) -> float:
         return distance(teacher, images, batch)
     information = max(_information(teacher, images, batch), 1e-6)
     return math.sqrt((1.05 - information) / information)
+
+
+def is_like_the_data(teacher: Teacher, share: float) -> bool:
+    """Whether images with this share can judge a student. Without statistics, the user's word has more weight."""
+    return share >= (0.6 if teacher.statistics else 0.3)
 
 
 def own_share(teacher: Teacher, own: Tensor, arbitrary: Tensor, batch: int) -> float:

@@ -42,12 +42,19 @@ class Teacher:
     def logits(self, images: Tensor, batch: int) -> Tensor:
         return torch.cat([self.answer(chunk)[0] for chunk in images.split(batch)])
 
+    @torch.no_grad()
+    def exact_logits(self, images: Tensor, batch: int) -> Tensor:
+        """In float32 and on the CPU afterwards: an agreement that is stated must be the one that `evaluate` finds."""
+        network = self.hardware.network(self.graph, self.graph.tensors)
+        with self.hardware.exact():
+            return torch.cat([network(self.hardware.floats(chunk)) for chunk in images.split(batch)]).cpu()
+
     def seconds_per_image(self, batch: int) -> float:
         images = torch.full((batch, *self.description.input_shape), 0.5)
         times: list[float] = []
         while len(times) < 2 or (len(times) < 6 and sum(times) < 1):
-            start = time.monotonic()
+            start = time.perf_counter()
             self.answer(images)
             self.hardware.wait()
-            times.append(time.monotonic() - start)
+            times.append(time.perf_counter() - start)
         return min(times) / batch

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stillhouse.cuts.rescale import inner_size
 from stillhouse.graph.landmarks import feature_maps, last_features, pooled_features
 from stillhouse.graph.network import value_shapes
 from stillhouse.graph.structure import Graph
@@ -22,12 +23,15 @@ def _stage_ends(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> dict[tuple
     return {_positions(shapes[name]): name for name in feature_maps(graph, shapes) if name in unsorted}
 
 
-def feature_pairs(student: Graph, teacher: Graph, every_stage: bool) -> list[tuple[str, str]]:
-    """Names in the student and in the teacher. The last feature map comes last or, with `every_stage`, next to last."""
+def feature_pairs(student: Graph, teacher: Graph, which: str) -> list[tuple[str, str]]:
+    """Names in the student and in the teacher. `which` is a value of `--features`."""
+    read, every_stage = (pooled_features(student), pooled_features(teacher)), which == "stages"
+    # A smaller image cannot give the teacher's feature maps, and a student that aims at them loses its answers.
+    if which == "pooled" or (every_stage and inner_size(student) != inner_size(teacher)):
+        return [read]
     ours, theirs = value_shapes(student), value_shapes(teacher)
     last = last_features(student, ours), last_features(teacher, theirs)
     shapes = ours[last[0]], theirs[last[1]]
-    read = pooled_features(student), pooled_features(teacher)
     is_sorted = any(node.op == "argsort" for node in student.nodes)
     if is_sorted or (_positions(shapes[0]) != _positions(shapes[1]) and not len(shapes[0]) == len(shapes[1]) == 4):
         last = read

@@ -9,15 +9,12 @@ import torch
 from torch import Tensor
 
 from stillhouse.errors import DivergedError
-from stillhouse.images.augmentation import mix, shift
-from stillhouse.models.classifier import top_class
 from stillhouse.models.logits import logit_error
 from stillhouse.settings.options import TrainingOptions
-from stillhouse.stand_ins.sampler import Sampler
 from stillhouse.stand_ins.synthesizer import StudentFeedback, Synthesizer
-from stillhouse.stand_ins.teacher import Teacher
-from stillhouse.training.budget import Budget
+from stillhouse.training.budget import Budget, Stint
 from stillhouse.training.feedback import DisagreementFeedback, RotationFeedback, held_still
+from stillhouse.training.lessons import Lessons
 from stillhouse.training.objective import Objective
 from stillhouse.training.optimizer import Scaled, build_optimizer, learning_rate
 from stillhouse.training.ranks import Ranks
@@ -39,6 +36,11 @@ class History:
     round_losses: list[float] = field(default_factory=list)
     converged: bool = False
 
+    def then(self, later: "History") -> "History":
+        """Both trainings, as one."""
+        curve = self.curve + [(self.step + step, loss, error) for step, loss, error in later.curve]
+        return History(self.starting_error, self.step + later.step, curve, converged=later.converged)
+
     @property
     def latest_error(self) -> float:
         return self.curve[-1][2] if self.curve else self.starting_error
@@ -54,43 +56,42 @@ def has_converged(round_losses: list[float], patience: int | None) -> bool:
 class Trainer:
     def __init__(
         self,
-        teacher: Teacher,
         objective: Objective,
-        sampler: Sampler,
+        lessons: Lessons,
         synthesizer: Synthesizer | None,
         options: TrainingOptions,
-        batch: int,
         student_steps: int,
         ranks: Ranks,
         scaled: Sequence[Scaled] = (),
     ) -> None:
         """A round of synthesis follows every `student_steps` steps."""
-        self.objective, self.sampler, self.synthesizer, self.options = objective, sampler, synthesizer, options
-        self.batch, self.student_steps, self.ranks, self.hardware = batch, student_steps, ranks, teacher.hardware
+        self.objective, self.lessons, self.synthesizer, self.options = objective, lessons, synthesizer, options
+        self.student_steps, self.ranks, self.hardware = student_steps, ranks, lessons.teacher.hardware
         self.synchronised = ranks.synchronised(objective.train())
         self.parameters: list[Tensor] = [each for each in objective.parameters() if each.requires_grad]
         self.optimizer = build_optimizer(self.parameters, options, self.hardware.bfloat16, scaled)
         feedback = synthesizer.options.student_feedback if synthesizer else "none"
         self.rotation = None
         if synthesizer and feedback in ("rotation", "rotation-alone"):
-            self.rotation = RotationFeedback(objective, teacher, synthesizer.options.rotations, feedback == "rotation")
+            rotations = synthesizer.options.rotations
+            self.rotation = RotationFeedback(objective, lessons.teacher, rotations, feedback == "rotation")
         self.student_feedback: StudentFeedback | None = (
             DisagreementFeedback(objective) if feedback == "disagreement" else self.rotation
         )
         self.history = History(ranks.broadcast(lambda: objective.starting_error))
         self._sums = torch.zeros(3, device=self.hardware.device)
 
-    def train(self, budget: Budget, after_step: Callable[[], None]) -> None:
+    def train(self, stint: Stint, budget: Budget, after_step: Callable[[], None]) -> None:
         history = self.history
         while not history.converged:
-            progress = self.ranks.broadcast(lambda: budget.training_progress(history.step))
+            progress = self.ranks.broadcast(lambda: stint.progress(history.step, budget.elapsed))
             if progress >= 1 and history.step:
                 break
             self._step(min(progress, 1.0))
             if (
                 self.synthesizer
                 and history.step % self.student_steps == 0
-                and self._has_time_for_round(budget, progress)
+                and self._has_time_for_round(stint, progress)
             ):
                 self._synthesize(self.synthesizer)
             if history.step == 1 or history.step % _STEPS_PER_POINT == 0:
@@ -101,23 +102,15 @@ class Trainer:
         if history.latest_error > 4 * max(history.curve[0][2], 1.0):
             raise self._diverged()
 
-    def _has_time_for_round(self, budget: Budget, progress: float) -> bool:
+    def _has_time_for_round(self, stint: Stint, progress: float) -> bool:
         """Rounds whose length the user set go on to the end."""
-        if budget.steps and self.synthesizer and self.synthesizer.options.student_steps:
-            return self.history.step < budget.steps
+        if stint.seconds == math.inf and self.synthesizer and self.synthesizer.options.student_steps:
+            return self.history.step < stint.steps
         return progress < _LAST_ROUND
 
-    def _augmented(self, images: Tensor) -> Tensor:
-        """Labels from the bank hold for small shifts. Without them, anything goes: the teacher labels the result."""
-        images = shift(self.hardware.floats(images), flip=self.options.mixing > 0)
-        return self.hardware.floats(mix(images, self.options.mixing) if self.options.mixing else images)
-
     def _step(self, progress: float) -> None:
-        images, labels = self.sampler.sample(self.batch)
-        images = self._augmented(images)
-        taught, features = self.objective.ask(images)
-        if self.options.mixing:
-            labels = top_class(taught)
+        images, labels, taught, features = self.lessons.at(self.history.step, self.objective.teacher_taps)
+        images = self.hardware.floats(images)
         with self.hardware.autocast():
             loss, logits = self.synchronised(images, labels, taught, features)
         self.optimizer.zero_grad()
@@ -136,8 +129,8 @@ class Trainer:
 
     def _synthesize(self, synthesizer: Synthesizer) -> None:
         too_early = synthesizer.options.student_feedback == "disagreement" and self.history.latest_error > _CAUGHT_UP
-        images, labels = synthesizer.round(self.sampler, None if too_early else self.student_feedback)
-        self.sampler.synthesized.add(images, labels)
+        images, labels = synthesizer.round(self.lessons.sampler, None if too_early else self.student_feedback)
+        self.lessons.sampler.synthesized.add(images, labels)
         if self.rotation and synthesizer.options.fresh_rounds:
             self.rotation.start_afresh()
         if synthesizer.options.patience:
@@ -163,17 +156,18 @@ class Trainer:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "synthesized": self.sampler.synthesized,
+            "synthesized": self.lessons.sampler.synthesized,
             "generator": self.synthesizer.generator_weights() if self.synthesizer else None,
             "objective": self.objective.state_dict(),
             "optimizer": self.optimizer.state_dict(),
             "rotation": self.rotation.state_dict() if self.rotation else None,
             "history": self.history,
             "sums": self._sums,
+            "random": self.hardware.random_state(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.sampler = replace(self.sampler, synthesized=state["synthesized"].to(self.hardware.device))
+        self.lessons.sampler = replace(self.lessons.sampler, synthesized=state["synthesized"].to(self.hardware.device))
         if self.synthesizer and self.synthesizer.generator:
             self.synthesizer.generator.load_state_dict(state["generator"])
         self.objective.load_state_dict(state["objective"])
@@ -182,3 +176,4 @@ class Trainer:
             self.rotation.load_state_dict(state["rotation"])
         self.history = state["history"]
         self._sums.copy_(state["sums"])
+        self.hardware.set_random_state(state["random"])

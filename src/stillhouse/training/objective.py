@@ -8,14 +8,14 @@ from stillhouse.graph.landmarks import pooled_features
 from stillhouse.graph.network import Network
 from stillhouse.graph.structure import Graph
 from stillhouse.models.classifier import top_class
-from stillhouse.models.logits import label_cross_entropy, logit_error
+from stillhouse.models.logits import centred, label_cross_entropy, logit_error
 from stillhouse.settings.options import LossOptions
+from stillhouse.stand_ins.recentring import Kept
 from stillhouse.stand_ins.teacher import Teacher
 from stillhouse.training import losses
 from stillhouse.training.features import FeatureMapping, feature_error, feature_pairs, on_grid_of, pooled
 
 _EARLY_STAGES = 0.6
-_GUIDE_ALONE_UNDER, _NO_GUIDE_FROM = 0.2, 0.8
 
 
 class Objective(nn.Module):
@@ -26,43 +26,39 @@ class Objective(nn.Module):
         teacher: Teacher,
         options: LossOptions,
         sample: Tensor,
-        guide: Teacher | None = None,
-        realism: float = 0.0,
+        kept: Kept | None = None,
     ) -> None:
         """`sample` holds a few images, on which the feature mappings get their first values.
 
-        `guide` is the teacher at the student's image size. Made-up images hold their class in detail that a smaller
-        image loses and real ones do not, so the student aims past the guide only as far as its images have `realism`.
+        `kept` says which of the teacher's channels a thinned student has.
         """
         super().__init__()
         self.student, self.options, self.multi_label = student, options, teacher.description.multi_label
-        self.teacher, self.realism = teacher, realism
-        self.guide = guide if guide and realism < _NO_GUIDE_FROM else teacher
-        self.aims_past_guide = guide is not None and realism >= _GUIDE_ALONE_UNDER
-        self.pairs = feature_pairs(graph, self.guide.graph, options.features == "stages") if options.beta else []
-        if guide and self.guide is teacher:
-            # Early features differ too much between two sizes to be compared.
-            self.pairs = [(ours, theirs) for ours, theirs in self.pairs[-2:] if ours == theirs] or self.pairs[-1:]
+        self.teacher = teacher
+        self.pairs = feature_pairs(graph, teacher.graph, options.features) if options.beta else []
+        self.channels = (kept or {}).get(pooled_features(graph)) if options.features == "pooled" else None
         self.embedding = pooled_features(graph)
         self.student_taps = [ours for ours, _ in self.pairs]
         self.teacher_taps = [theirs for _, theirs in self.pairs]
         with torch.no_grad(), teacher.hardware.autocast():
             # As in training, or rounding would count as an error, and fresh batch norms would give another scale.
             logits, ours = student.train().tapped(sample, self.student_taps)
-            guided, theirs = self.guide.answer(sample, self.teacher_taps)
-        self.starting_error = float(logit_error(logits.float(), guided, self.multi_label))
+            taught, theirs = self.ask(sample)
+        self.starting_error = float(logit_error(logits.float(), taught, self.multi_label))
         self.mappings = nn.ModuleDict()
         for index, (our_name, their_name) in enumerate(self.pairs):
-            target = on_grid_of(ours[our_name], theirs[their_name])
+            target = self._target(ours[our_name], theirs[their_name])
             if options.features == "last" or ours[our_name].shape != target.shape:
                 self.mappings[str(index)] = FeatureMapping(ours[our_name], target)
 
     def ask(self, images: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The teacher's logits and features."""
-        guided, features = self.guide.answer(images, self.teacher_taps)
-        if self.guide is self.teacher or not self.aims_past_guide:
-            return guided, features
-        return guided.lerp(self.teacher.answer(images)[0], self.realism), features
+        return self.teacher.answer(images, self.teacher_taps)
+
+    def _target(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        if self.channels:
+            theirs = theirs.index_select(self.channels[0], self.channels[1].to(theirs.device))
+        return on_grid_of(ours, theirs)
 
     def embed(self, images: Tensor) -> Tensor:
         """Φ: what the student's classifier reads."""
@@ -79,6 +75,8 @@ class Objective(nn.Module):
             loss = losses.softened_kl(logits, taught, options.tau, self.multi_label)
         elif options.distil_loss == "ce":
             loss = losses.soft_cross_entropy(logits, taught, self.multi_label)
+        elif options.distil_loss == "relative":
+            loss = feature_error(centred(logits, self.multi_label), centred(taught, self.multi_label))
         else:
             loss = F.mse_loss(logits, taught)
         if options.label_weight:
@@ -89,7 +87,7 @@ class Objective(nn.Module):
             loss = loss + options.focal_weight * losses.focal(logits, pseudo_labels, options.gamma, self.multi_label)
         for index, (our_name, their_name) in enumerate(self.pairs):
             ours = own_features[our_name]
-            theirs = on_grid_of(ours, features[their_name])
+            theirs = self._target(ours, features[their_name])
             if str(index) in self.mappings:
                 ours, theirs = self.mappings[str(index)](ours, theirs)
             error = F.mse_loss if options.features == "last" else feature_error

@@ -16,6 +16,7 @@ _WARM_UP = 0.05
 _ITERATIONS = 4
 _USUAL_ERROR = 0.15
 _SCALED_PACE = 0.8
+_LEAST_VECTOR_SIZE = 0.3
 
 Scaled = tuple[Tensor, Tensor, LayerScale]  # A convolution's weight and bias.
 
@@ -99,6 +100,38 @@ class RelativeMuon(torch.optim.Optimizer):
         return updates
 
 
+class RelativeAdam(torch.optim.Optimizer):
+    """Adam, with each step a share of its filter's or its tensor's own size. A step costs far less than Muon's."""
+
+    def __init__(self, parameters: list[Tensor], weight_decay: float) -> None:
+        super().__init__(parameters, {"lr": 0.0, "weight_decay": weight_decay})
+        # The fused kernel has one rate for a whole tensor, so it works out the steps in tensors of their own.
+        self._steps = [torch.zeros_like(each) for each in parameters]
+        self._adam = torch.optim.Adam(self._steps, 1.0, betas=(_MOMENTUM, 0.98), eps=1e-9, fused=True)
+        self._sizes = [
+            squares.mean((1, 2, 3), keepdim=True).sqrt()
+            if squares.ndim == 4
+            else squares.mean().sqrt().clamp_min(_LEAST_VECTOR_SIZE * (squares.ndim == 1))
+            for squares in (each.detach().square() for each in parameters)
+        ]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        for step, parameter in zip(self._steps, group["params"], strict=True):
+            step.zero_().grad = parameter.grad
+        self._adam.step()
+        if group["weight_decay"]:
+            torch._foreach_mul_(group["params"], 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_addcmul_(group["params"], self._steps, self._sizes, group["lr"])
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._adam.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._adam.load_state_dict(state_dict)
+
+
 def _is_matrix(parameter: Tensor) -> bool:
     """Depthwise filters and embeddings are stacks of separate vectors."""
     return parameter.ndim in (2, 4) and min(parameter.shape[:2]) > 1
@@ -109,6 +142,8 @@ def build_optimizer(
 ) -> torch.optim.Optimizer:
     if options.optimizer == "sgd":
         return torch.optim.SGD(parameters, options.learning_rate, _MOMENTUM, weight_decay=options.weight_decay)
+    if options.optimizer == "adam":
+        return RelativeAdam(parameters, options.weight_decay)
     return RelativeMuon(parameters, options.weight_decay, bfloat16, scaled)
 
 

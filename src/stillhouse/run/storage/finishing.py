@@ -9,25 +9,27 @@ import onnx
 from torch import Tensor
 
 from stillhouse.assessment.report import picture_of, render_report
+from stillhouse.images.bank import Bank
 from stillhouse.models.classifier import Classifier, Description
-from stillhouse.models.storage import described, save_classifier
+from stillhouse.models.storage import save_classifier
+from stillhouse.run.assess import Assessment
 from stillhouse.run.exports.samples import SAMPLES_FILE, samples_bytes
-from stillhouse.run.stages import Outcome
 from stillhouse.run.storage.folder import ONNX_FILE, RECORD_FILE, REPORT_FILE, RunFolder
 from stillhouse.run.storage.stored_int8 import INT8_FILE, int8_bytes
 
 
-def write_run(outcome: Outcome, record: dict[str, Any], description: Description, folder: RunFolder) -> None:
-    save_classifier(Classifier(outcome.trained.student.graph, description), folder.path)
-    folder.write(ONNX_FILE, outcome.assessment.file)
-    folder.write(SAMPLES_FILE, samples_bytes(onnx.load_from_string(outcome.assessment.file), description))
-    folder.write(INT8_FILE, int8_bytes(outcome.assessment.int8))
-    if record["settings"]["save_start"]:
-        start = outcome.proposal.student
+def write_run(
+    assessed: Assessment, bank: Bank, record: dict[str, Any], description: Description, folder: RunFolder
+) -> None:
+    """`bank` has the synthesized images."""
+    save_classifier(Classifier(assessed.shipped.graph, description), folder.path)
+    folder.write(ONNX_FILE, assessed.file)
+    folder.write(SAMPLES_FILE, samples_bytes(onnx.load_from_string(assessed.file), description))
+    folder.write(INT8_FILE, int8_bytes(assessed.int8))
+    if assessed.start:
         (folder.path / "start").mkdir(exist_ok=True)
-        save_classifier(Classifier(start.graph, description), folder.path / "start")
-        folder.write(f"start/{ONNX_FILE}", described(start.file(), description).SerializeToString())
-    bank = outcome.trained.synthesized
+        save_classifier(Classifier(assessed.start[0], description), folder.path / "start")
+        folder.write(f"start/{ONNX_FILE}", assessed.start[1])
     shown = (bank.images.cpu(), bank.labels.cpu()) if record["settings"]["save_images"] and len(bank) else None
     if shown:
         _save_images(*shown, _folder_names(description), folder.path / "images")

@@ -76,6 +76,9 @@ class RunFolder:
         names = (self._work / f"earlier-checkpoint-{number}.pt" for number in count(1))
         self._checkpoint.rename(next(name for name in names if not os.path.lexists(name)))
 
+    def discard_checkpoint(self) -> None:
+        self._checkpoint.unlink(missing_ok=True)
+
     def checkpoints_set_aside(self) -> list[Path]:
         """From the run's folder."""
         return sorted(file.relative_to(self.path) for file in self._work.glob("earlier-checkpoint-*.pt"))

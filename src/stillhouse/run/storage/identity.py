@@ -17,10 +17,9 @@ from stillhouse.graph import encoding
 from stillhouse.graph.structure import Graph
 from stillhouse.images.files import PictureSet
 from stillhouse.models.classifier import Classifier
-from stillhouse.models.storage import MODEL_FILE, file_inside
 from stillhouse.run.storage.paths import holds_paths, last_name
 from stillhouse.settings.options import Job, Settings, TeacherOptions, flag
-from stillhouse.settings.presets import differences_from_preset
+from stillhouse.settings.presets import DEFAULT_LOSS, differences_from_preset
 
 # Of each input, by the name of its setting, and None where it was not given. Files count by content, so they may move.
 Fingerprints = dict[str, str | None]
@@ -38,13 +37,13 @@ _SAMPLED_IMAGES = 64
 
 def teacher_fingerprint(classifier: Classifier) -> str:
     """Of the graph, the weights and the preprocessing."""
-    return _graph_digest(classifier.graph, asdict(classifier.description) | {"classes": None})
+    return graph_digest(classifier.graph, asdict(classifier.description) | {"classes": None})
 
 
 def student_fingerprint(graph: Graph, with_weights: bool) -> str:
     """Weights that we drew at random are left out, as another kind of CPU rounds them differently."""
     shapes = {name: list(tensor.shape) for name, tensor in sorted(graph.tensors.items())}
-    return _graph_digest(graph, shapes) if with_weights else value_fingerprint([encoding.encode(graph), shapes])
+    return graph_digest(graph, shapes) if with_weights else value_fingerprint([encoding.encode(graph), shapes])
 
 
 def images_fingerprint(sets: Sequence[PictureSet]) -> str | None:
@@ -74,7 +73,7 @@ def _content(pictures: PictureSet, index: int) -> bytes:
     return pictures.read(index).tobytes() if isinstance(item, Image.Image) else np.asarray(item).tobytes()
 
 
-def _graph_digest(graph: Graph, beside: Any) -> str:
+def graph_digest(graph: Graph, beside: Any) -> str:
     digest = hashlib.sha256(json.dumps([encoding.encode(graph), beside]).encode())
     for name in sorted(graph.tensors):
         digest.update(graph.tensors[name].contiguous().numpy().tobytes())
@@ -82,25 +81,17 @@ def _graph_digest(graph: Graph, beside: Any) -> str:
 
 
 def check_same_job(settings: Settings, fingerprints: Fingerprints, earlier: dict[str, Any]) -> None:
-    """`earlier` is a checkpoint or a record: either has `settings` and `fingerprints`."""
-    _check_settings(settings, earlier["settings"], (name for name, _ in settings if name not in fingerprints))
-    for name, fingerprint in fingerprints.items():
-        if fingerprint != earlier["fingerprints"].get(name):
+    """`earlier` is a checkpoint or a record. One of an earlier release has the defaults of its day."""
+    names = [name for name, _ in settings if name not in earlier.get("fingerprints", ())]
+    if "target_loss" not in earlier["settings"]:
+        stated = {*TeacherOptions.model_fields, *Job.model_fields, *differences_from_preset(settings)}
+        names = [name for name in names if name in stated]
+        if settings.target_loss == DEFAULT_LOSS:
+            settings = settings.model_copy(update={"target_loss": None, "speedup": 2.0})
+    _check_settings(settings, earlier["settings"], names)
+    for name, fingerprint in earlier.get("fingerprints", {}).items():
+        if fingerprint != fingerprints.get(name):
             raise InputError(f"cannot resume: the run began with {_DIFFERENCES.get(name, f'other {flag(name)}')}")
-
-
-def check_same_as_first_release(settings: Settings, teacher: Graph, record: dict[str, Any], folder: Path) -> None:
-    """A run of 0.1 has a fingerprint of its teacher only, and the recipe's defaults of its day."""
-    stated = {*TeacherOptions.model_fields, *Job.model_fields, *differences_from_preset(settings)}
-    _check_settings(settings, record["settings"], (name for name, _ in settings if name in stated))
-    # A description has gained fields since, so the stored one stands in. The normalisation is in the graph.
-    stored = json.loads(file_inside(folder, MODEL_FILE).read_bytes())
-    description = {key: value for key, value in stored.items() if key not in ("format", "graph")}
-    if _graph_digest(teacher, description | {"classes": None}) != record["teacher"]["fingerprint"]:
-        raise InputError(
-            f"cannot resume: Stillhouse 0.1 finished {folder} with another teacher, or read this one differently. "
-            "That run is still whole: for a new one, choose another --out"
-        )
 
 
 def _check_settings(settings: Settings, earlier: dict[str, Any], names: Iterable[str]) -> None:

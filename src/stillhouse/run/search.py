@@ -1,0 +1,297 @@
+"""Fills the pool: carves the most promising students, and asks for the training of the best.
+
+It goes in rounds. Each carves a student or a few, may teach an image size and carve from that, and then trains one.
+Only the first rank runs this, and every rank takes part in the training that it asks for.
+"""
+
+import json
+import math
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from stillhouse.carving.carved import CarvedStudents
+from stillhouse.carving.quotas import SpeedQuota
+from stillhouse.carving.students import Student
+from stillhouse.cuts.protocol import Plan
+from stillhouse.cuts.quantise import Quantise
+from stillhouse.run.context import Context
+from stillhouse.run.forecast import Forecast, Learned, side_of
+from stillhouse.run.schedule import Schedule
+from stillhouse.run.train import Task, Trained, stint_for
+from stillhouse.selection.candidates import Candidate
+from stillhouse.selection.choosing import Rank, allowance, rank, risk
+from stillhouse.selection.pool import Pool
+from stillhouse.stand_ins.kinds import Kind
+from stillhouse.stand_ins.teacher import Teacher
+
+# For a promise, each round's risk as a share of the changed answers that the goal allows. No check image steers them.
+_PROMISE_RUNGS = (0.05, 0.13, 0.24, 0.4, 0.65, 1.0, 1.6, 2.6)
+_MOST_ROUNDS, _MOST_TAUGHT, _MOST_MISSES, _SECOND_THOUGHTS = 4, 3, 8, 4
+# In points over the teacher's own risk: a student within this has nothing to gain from more work.
+_NEGLIGIBLE = 0.15
+# Where int8 throughout gains more, no float twin can be the faster.
+_TWINS_UNDER = 2.0
+
+
+@dataclass(frozen=True)
+class Start:
+    """The round's best student before its training, with its measured risk and the one expected afterwards."""
+
+    student: Student
+    plan: Plan
+    speedup: float | None
+    risk: float
+    hoped: float
+
+
+@dataclass
+class Position:
+    """How far the search has come, for the checkpoint."""
+
+    learned: Learned
+    tries: int
+    round: int = 0
+    start: Start | None = None
+    carved: list[str] = field(default_factory=list)
+    must_carve: bool = True
+    has_simple_ways: bool = False
+    carving_seconds: float = 0.0
+
+
+class Search:
+    def __init__(
+        self,
+        students: CarvedStudents,
+        teacher: Teacher,
+        pool: Pool,
+        schedule: Schedule,
+        kind: Kind,
+        trains: bool,
+        context: Context,
+    ) -> None:
+        self.students, self.teacher, self.pool, self.goal = students, teacher, pool, students.goal
+        self.schedule, self.kind, self.trains, self.context = schedule, kind, trains, context
+        # Until a training has been measured: real images, or many, mend far more than a few made-up ones.
+        hopes = (0.8, 0.8) if kind.few and kind.name != "real" else (0.45, 0.4)
+        self.at: Position = context.kept.setdefault("position", Position(Learned(*hopes), schedule.tries))
+        self._make_forecast()
+
+    def _make_forecast(self) -> None:
+        self.forecast = Forecast(self.students, self.pool.judge, self._risk_of_reshaping, self.at.learned)
+
+    def add_simple_ways(self) -> None:
+        if not self.at.has_simple_ways and self.goal.is_timed:
+            self.context.enter("carving")
+            if self.goal.loss:
+                self.pool.add(self.students.student({}), "uncut")
+            for plan in self.students.simple_plans():
+                candidate = self.pool.add(self.students.student(plan), "simple")
+                self.forecast.note_speed(plan, candidate.speedup)
+                if Quantise.key in plan:
+                    self.at.learned.all_in_int8 = max(self._risk(candidate) - self.forecast.floor, 0.0)
+        self.at.has_simple_ways = True
+
+    @property
+    def is_satisfied(self) -> bool:
+        """Whether a fixed goal is met at next to no risk. A fixed number of steps is always taken."""
+        if self.goal.seeks_speed or self.context.budget.steps or not self.pool.candidates:
+            return False
+        unmet, risked, _ = self._rank_of_chosen(None)
+        return not unmet and risked - self.forecast.floor < _NEGLIGIBLE
+
+    def price(self) -> None:
+        self.context.enter("carving")
+        self.context.reseed("pricing")
+        self.students.price(self.schedule.priced_images)
+        self._make_forecast()
+
+    def next_task(self) -> Task | None:
+        """Carves until a student is worth training. None once the search is over."""
+        at = self.at
+        while not self._is_over():
+            self.context.enter("carving")
+            self.forecast.will_train = self._has_time_to_train()
+            if at.tries > 0 and not self._is_pressed() and (plan := self._worth_carving()) is not None:
+                self._carve(plan)
+            elif at.start and self._is_worth_training(at.start):
+                return self._task(at.start)
+            elif at.start or self._rungs:
+                self._end_round()
+            else:
+                break
+        if self.goal.promised and not self.pool.has_spent_its_tests:
+            self._end_round()
+        return None
+
+    def take(self, task: Task, trained: Trained) -> None:
+        """What came of a task."""
+        at, start = self.at, self.at.start
+        assert start is not None
+        self.context.enter("choosing")
+        if task.teaches:
+            options = [task.student, *trained.students.values()]
+            risks = [self._risk_in_torch(each) for each in options]
+            self.forecast.note_trained(self.students.carver.only_reshaping(start.plan), risks[0], min(risks))
+            if self._note_taught(start.plan, options[risks.index(min(risks))]):
+                at.start, at.must_carve, at.tries = None, True, min(self.schedule.tries, 2)
+                if not self.goal.seeks_speed:
+                    self._carve(start.plan)
+                    at.tries = 0
+            return
+        results = [(self._risk(self.pool.add(each, origin)), each) for origin, each in trained.students.items()]
+        risked, best = min([(start.risk, start.student), *results], key=lambda each: each[0])
+        if not self.goal.plan:
+            self.forecast.note_trained(start.plan, start.risk, risked)
+            if self.forecast.is_untaught(start.plan) and not self.students.carver.is_fitted(start.plan):
+                self._note_taught(start.plan, best)
+        self._end_round()
+
+    @property
+    def _rungs(self) -> list[float]:
+        goal, floor = self.goal, self.forecast.floor
+        shares = [share * (allowance(goal) or 0) for share in _PROMISE_RUNGS] if goal.promised else goal.ladder
+        return [floor + each for each in shares]
+
+    @property
+    def _allowed(self) -> float | None:
+        return rungs[min(self.at.round, len(rungs) - 1)] if (rungs := self._rungs) else allowance(self.goal)
+
+    @property
+    def _most_rounds(self) -> int:
+        if self.goal.seeks_speed:
+            return len(self._rungs) or _MOST_ROUNDS
+        return 2 if self.kind.few and self.context.budget.seconds and not self.goal.plan else 1
+
+    def _is_over(self) -> bool:
+        at, budget = self.at, self.context.budget
+        if self.goal.promised and self.pool.has_spent_its_tests:
+            return True
+        is_late = at.round > 0 and not at.start and budget.seconds_left < 1.2 * at.carving_seconds
+        return at.round >= self._most_rounds or is_late or self.is_satisfied
+
+    def _is_pressed(self) -> bool:
+        """Whether the round's start must do, so that its training gets the time."""
+        start, budget = self.at.start, self.context.budget
+        if not start or self._rank(start.speedup, start.hoped)[0] == 2:
+            return False
+        return budget.seconds_left < 5 * self.at.carving_seconds or (budget.past(0.45) and not self.kind.few)
+
+    def _has_time_to_train(self) -> bool:
+        budget = self.context.budget
+        if budget.steps:
+            return self.trains and self.context.step < budget.steps
+        return self.trains and not budget.past(0.95, after=self.at.carving_seconds * (self.at.start is None))
+
+    def _is_worth_training(self, start: Start) -> bool:
+        has_nothing_to_learn = start.risk - self.forecast.floor - self.at.learned.all_in_int8 < _NEGLIGIBLE
+        is_fixed = self.context.budget.steps and not self.goal.seeks_speed
+        return self._has_time_to_train() and (bool(is_fixed) or not has_nothing_to_learn)
+
+    def _end_round(self) -> None:
+        if self.goal.promised:
+            self.pool.put_to_the_check(self._allowed or 0)
+        at = self.at
+        at.round, at.start, at.tries = at.round + 1, None, 1 if self._rungs else min(self.schedule.tries, 2)
+        at.must_carve = False
+
+    def _worth_carving(self) -> Plan | None:
+        at, forecast, quota = self.at, self.forecast, self.forecast.quota
+        if self.goal.plan:
+            return None if at.carved else self.students.carver.from_record(self.goal.plan)
+        misses, thoughts = 0, 0
+        forecast.barred = forecast.barred if quota else set()
+        while misses < _MOST_MISSES and (prospect := forecast.best(self._allowed)):
+            route, plan = prospect.route, prospect.priced.plan
+            if not self._is_worth(prospect.speedup, prospect.risk):
+                return None
+            if quota and route not in forecast.confirmed:
+                if (confirmed := quota.confirm(route)) is None:
+                    forecast.barred.add(route)
+                    misses += 1
+                    continue
+                forecast.confirmed[route], plan, thoughts = confirmed, confirmed.plan, thoughts + 1
+                # Timing corrects the cost model, after which another route may look better.
+                if thoughts <= _SECOND_THOUGHTS:
+                    continue
+            if self._name(plan) not in at.carved:
+                return plan
+            forecast.barred.add(route)
+            misses += 1
+        if quota and not at.carved:
+            return (next(iter(forecast.confirmed.values()), None) or quota.last_resort()).plan
+        return None
+
+    def _is_worth(self, speedup: float | None, risked: float) -> bool:
+        """Whether a prospect stands a chance against the round's start or, in a new round, against the best so far."""
+        at, floor = self.at, self.forecast.floor
+        if not at.start and at.must_carve:
+            return True
+        rival = self._rank(at.start.speedup, at.start.hoped) if at.start else self._rank_of_chosen(self._allowed)
+        # Prices are rough, so a first round tries routes that look a little worse as well.
+        doubt = 1.0 if self.goal.seeks_speed else 1.15 if at.round else 0.8
+        return self._rank(speedup and speedup / 1.04, floor + doubt * (risked - floor)) < rival
+
+    def _carve(self, plan: Plan) -> None:
+        at, forecast, began = self.at, self.forecast, self.context.budget.elapsed
+        weights, moved = at.learned.taught.get(side_of(plan), ({}, 0.0))
+        self.context.reseed("refit")
+        student = self.students.student(plan, weights)
+        student = replace(student, traits=replace(student.traits, trained=moved))
+        at.carved.append(self._name(plan))
+        options = [student]
+        if student.int8 and self.goal.is_timed and self.students.int8_gain < _TWINS_UNDER:
+            options.append(self.students.float_twin(student))
+        for each in options:
+            candidate = self.pool.add(each, "taught" if weights else "carved")
+            own_plan = self.students.carver.from_record(each.plan or {})
+            speedup, risked = candidate.speedup, self._risk(candidate)
+            forecast.note_carved(own_plan, speedup, risked)
+            start = Start(each, own_plan, speedup, risked, forecast.after_training(own_plan, risked))
+            if not at.start or self._rank(speedup, start.hoped) < self._rank(at.start.speedup, at.start.hoped):
+                at.start = start
+        at.tries, at.carving_seconds = at.tries - 1, self.context.budget.elapsed - began
+        assert at.start is not None
+        if isinstance(forecast.quota, SpeedQuota) and self._rank(at.start.speedup, 0)[0] and len(at.carved) <= 4:
+            forecast.quota.fell_short(at.start.speedup or 1)
+            forecast.confirmed, at.tries = {}, max(at.tries, 1)
+
+    def _task(self, start: Start) -> Task:
+        at, budget, carver = self.at, self.context.budget, self.students.carver
+        may_teach = len(at.learned.taught) < (1 if budget.steps else _MOST_TAUGHT) and self.kind.few
+        has_room = (budget.steps or math.inf) - self.context.step > 1 and budget.seconds_left > 4 * at.carving_seconds
+        if may_teach and has_room and self.forecast.is_untaught(start.plan) and carver.is_fitted(start.plan):
+            student, share = self.students.reshaped(start.plan, {}), 0.2 if self.goal.seeks_speed else 0.3
+            return Task(student, stint_for(share, self.context), teaches=True)
+        is_last = at.round + 1 == self._most_rounds or not self.goal.seeks_speed
+        share = 1.0 if is_last else 0.25 if self._rungs else 0.4 + 0.25 * at.round
+        return Task(start.student, stint_for(share, self.context))
+
+    def _note_taught(self, plan: Plan, student: Student) -> bool:
+        """Whether the student has weights to carve from that are better than the teacher's."""
+        fits = student.graph.tensors.keys() == self.students.reshaped(plan, {}).graph.tensors.keys()
+        weights = student.graph.tensors if fits and student.traits.trained else {}
+        self.forecast.note_taught(plan, weights, student.traits.trained if weights else 0.0)
+        return bool(weights)
+
+    def _name(self, plan: Plan) -> str:
+        is_taught = bool(self.at.learned.taught.get(side_of(plan), ({}, 0))[0])
+        return json.dumps([{key: depths for key, depths in plan.items() if depths}, is_taught], sort_keys=True)
+
+    def _risk(self, candidate: Candidate) -> float:
+        return risk(candidate.estimate, self.goal)
+
+    def _rank(self, speedup: float | None, risked: float) -> Rank:
+        return rank(speedup, risked, self.goal, self._allowed)
+
+    def _rank_of_chosen(self, allowed: float | None) -> Rank:
+        ranks = (rank(each.speedup, self._risk(each), self.goal, allowed) for each in self.pool.candidates)
+        return min(ranks, default=(math.inf, 0, 0))
+
+    def _risk_of_reshaping(self, plan: Plan) -> float:
+        weights, moved = self.at.learned.taught.get(side_of(plan), ({}, 0.0))
+        student = self.students.reshaped(plan, weights)
+        return self._risk_in_torch(replace(student, traits=replace(student.traits, trained=moved)))
+
+    def _risk_in_torch(self, student: Student) -> float:
+        answer = partial(self.teacher.with_graph(student.graph).logits, batch=self.schedule.batch)
+        return risk(self.pool.judge.estimate(lambda images: answer(images).cpu(), student.traits), self.goal)

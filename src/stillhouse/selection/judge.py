@@ -1,0 +1,98 @@
+"""Measures a student against the teacher at its full size, on held-out images."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from scipy.special import gammaincinv
+from torch import Tensor
+
+from stillhouse.carving.students import Traits
+from stillhouse.images.augmentation import varied
+from stillhouse.images.bank import to_bytes
+from stillhouse.models.logits import agreeing, expected_losses
+from stillhouse.selection.check_images import exact_figure
+from stillhouse.selection.classes import by_class, even_weights, lost, untested
+from stillhouse.selection.estimate import Estimate, Figure, Loss, verdict_for
+from stillhouse.selection.held_out import HeldOut
+from stillhouse.selection.rates import Range, believed, centre, stored_calibration
+from stillhouse.selection.signals import signals_of
+from stillhouse.stand_ins.teacher import Teacher
+
+# Images, in bytes, to a student's logits.
+Answer = Callable[[Tensor], Tensor]
+
+_VIEWS, _BLENDED, _MOST_VALUES = 128, 0.3, 2**25
+_WIDER_IN_DOUBT = 1.25
+# Where the teacher is never sure, its probabilities understate what a changed answer costs.
+_LEAST_COST = 0.2
+_USUAL_COST, _MOST_NAMED = 0.8, 5
+
+
+class Judge:
+    def __init__(self, teacher: Teacher, held_out: HeldOut, batch: int, doubts: Sequence[str] = ()) -> None:
+        """`doubts` say why made-up images are worse than usual. They widen the ranges."""
+        self.held_out, self.description, self.doubts = held_out, teacher.description, list(doubts)
+        self.is_real, self.count = held_out.source != "synthesized", len(held_out.images)
+        # Varied views steady the error of the logits. They never count as further images.
+        copies = min(_VIEWS, _MOST_VALUES // held_out.images[0].numel()) // self.count - 1
+        shuffled = [held_out.images.roll(copy * (self.count // 2 + 1), 0) / 255 for copy in range(copies)]
+        self.views = torch.cat([held_out.images, *(to_bytes(varied(each, _BLENDED)) for each in shuffled)])
+        self.truth = teacher.exact_logits(self.views, batch)
+        self._tested = slice(self.count if self.is_real else None)
+
+    def agreeing(self, answer: Answer) -> int:
+        return int(agreeing(answer(self.held_out.images), self.truth[: self.count], self.description).sum())
+
+    def estimate(self, answer: Answer, traits: Traits, looks: float = 1) -> Estimate:
+        """`looks` is how many students any check images have chosen among."""
+        return self.estimate_from(answer(self.views), traits, looks)
+
+    def estimate_from(self, logits: Tensor, traits: Traits, looks: float = 1) -> Estimate:
+        logits, description = logits.nan_to_num(0.0, 1e4, -1e4), self.description
+        real = slice(self.count if self.is_real else 0)
+        changed = (~agreeing(logits, self.truth, description)).float()[real]
+        losses = expected_losses(logits, self.truth, description)[real]
+        costs, plain = losses.maximum(_LEAST_COST * changed), torch.full_like(changed, 1 / self.count)
+        evenly = signals_of(logits, self.truth, even_weights(self.truth, description), traits, description)
+        uniform = torch.full([len(logits)], 1 / len(logits))
+        signals = signals_of(logits, self.truth, uniform, traits, description) if self.is_real else evenly
+
+        points, changes = self._range("loss", signals, costs, plain), self._range("changed", signals, changed, plain)
+        weights = even_weights(self.truth[real], description) if self.is_real else plain
+        loss = Loss(points.middle, points.likely, points.high, self._range("loss", evenly, costs, weights).middle)
+        figure = Figure(*(round(100 - each, 1) for each in (changes.middle, changes.high, changes.low)))
+        if self.held_out.source == "check-images":
+            figure = exact_figure(self.count - int(changed.sum()), self.count, looks)
+            loss = replace(loss, expected=100 * float(losses.mean()), high=max(loss.high, _unaided_high(costs)))
+            loss = replace(loss, likely=max(loss.likely, loss.expected))
+        loss = Loss(*(round(each, 2) for each in (loss.expected, loss.likely, loss.high, loss.even)))
+
+        rows, gaps = by_class(logits[self._tested], self.truth[self._tested], description), self._gaps()
+        verdict = verdict_for(figure.agreement, loss.high, bool(gaps or lost(rows)))
+        source, doubts = self.held_out.source, gaps + self.doubts
+        return Estimate(*figure, verdict, lost(rows), signals, source, self.count, doubts, rows, loss)
+
+    def _range(self, rate: str, signals: dict[str, float], costs: Tensor, weights: Tensor) -> Range:
+        fit = stored_calibration()["real" if self.is_real else "synthesized"][rate]
+        spread = fit["spread"] * (_WIDER_IN_DOUBT if self.doubts else 1)
+        # The calibration's real images were a dozen or more. The error on fewer is less sure.
+        spread = math.hypot(spread, math.sqrt(2 * max(1 / self.count - 1 / 12, 0)))
+        return believed(centre(signals, fit), spread, costs.double().numpy(), weights.double().numpy())
+
+    def _gaps(self) -> list[str]:
+        truth, description = self.truth[self._tested], self.description
+        if not (names := untested(truth, description)):
+            return []
+        if len(names) >= description.class_count - 1 and not description.multi_label:
+            return ["The teacher gave one answer for every image tried, so agreement on them shows little."]
+        kind = {"check-images": "check", "held-out-images": "held-out", "synthesized": "made-up"}[self.held_out.source]
+        shown = "; ".join(names[:_MOST_NAMED]) + "; and others" * (len(names) > _MOST_NAMED)
+        return [f"No {kind} image falls into {len(names)} of the classes, which are untested: {shown}."]
+
+
+def _unaided_high(costs: Tensor) -> float:
+    """The high end by a Poisson count of the costs alone, so that no calibration can vouch for too few images."""
+    event = float((costs.square().sum() + _USUAL_COST**2) / (costs.sum() + _USUAL_COST))
+    return min(100 * event * float(gammaincinv(float(costs.sum()) / event + 1, 0.95)) / len(costs), 100.0)
