@@ -15,18 +15,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 import domains
-from calibration_fit import PAIRS, fit_and_publish
+from calibration_fit import fit_and_publish
 from field import rival_teacher, teacher_folder
 from jobs import CIFAR, DATA, JOBS, WORK
 from own_teachers import LEARNED, OWN, shuffled_images
 from rival import read
 from stillhouse.carving.students import Traits
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
-from stillhouse.models.logits import agreeing, expected_losses
 from stillhouse.progress import Progress
 from stillhouse.run.context import Context
 from stillhouse.run.inputs import Opened

@@ -12,14 +12,16 @@ from safetensors.torch import save_file
 
 import teachers
 from stillhouse import cli
-from stillhouse.carving import carving, targets
+from stillhouse.carving import carved
 from stillhouse.carving.cost_model import CostModel
+from stillhouse.carving.timer import Timer
 from stillhouse.graph.cost import count_macs
 from stillhouse.graph.hardware import choose_hardware
 from stillhouse.models.loading import load_teacher
 from stillhouse.run import context
 from stillhouse.run.storage.folder import RunFolder
 from stillhouse.runtime.sessions import open_session
+from stillhouse.runtime.target import Target
 from stillhouse.settings.options import TeacherOptions
 from stillhouse.stand_ins.teacher import Teacher
 
@@ -120,18 +122,29 @@ def finished(teacher_flags, files, tmp_path_factory):
 def clockless(monkeypatch):
     """In place of timings: a student gains the square root of its fewer MACs, and 1.5 times that in int8 throughout."""
 
-    def start(timer, teacher, target):
-        timer.macs, timer.corrections = count_macs(teacher), {}
+    start, write, written = Timer.__init__, Target.file, []
 
-    def speedup(timer, draft, enough=None):
+    def begin(timer, teacher, *rest):
+        start(timer, teacher, *rest)
+        timer.macs = count_macs(teacher)
+
+    def gain(timer, graph, in_int8):
+        return (timer.macs / count_macs(graph)) ** 0.5 * (1 + 0.5 * len(in_int8) / len(graph.layers()))
+
+    def of_draft(timer, draft, enough=None):
         graph = draft.without_refit(shapes_only=True)
-        in_int8 = len(draft.int8_layers(graph)) / len(graph.layers())
-        return (timer.macs / count_macs(graph)) ** 0.5 * (1 + 0.5 * in_int8)
+        return gain(timer, graph, draft.int8_layers(graph))
+
+    def file(target, graph, int8=None):
+        written[:] = graph, int8.layers if int8 else ()
+        return write(target, graph, int8)
 
     rates = {(kind, int8): 0.5 if int8 else 1.0 for kind in ("dense", "depthwise", "linear") for int8 in (False, True)}
-    monkeypatch.setattr(targets.Timer, "__init__", start)
-    monkeypatch.setattr(targets.Timer, "speedup", speedup)
-    monkeypatch.setattr(carving, "measure_cost_model", lambda *_: CostModel(rates, multiple=2))
+    monkeypatch.setattr(Target, "file", file)
+    monkeypatch.setattr(Timer, "__init__", begin)
+    monkeypatch.setattr(Timer, "of_draft", of_draft)
+    monkeypatch.setattr(Timer, "of_file", lambda timer, _: gain(timer, *written))
+    monkeypatch.setattr(carved, "measure_cost_model", lambda *_: CostModel(rates, multiple=2))
 
 
 @dataclass

@@ -8,25 +8,25 @@ from torch import nn
 import stillhouse
 import teachers
 from conftest import PREPROCESSING, classifier_of, onnx_outputs
-from stillhouse.carving import targets
-from stillhouse.carving.carver import Carver
-from stillhouse.carving.carving import Brief, Carving, Goal
+from stillhouse.carving import quotas
+from stillhouse.carving.carved import CarvedStudents
+from stillhouse.carving.carver import Carver, Route
 from stillhouse.carving.refit import refit
+from stillhouse.carving.timer import Timer
 from stillhouse.cuts.factor import Factor
 from stillhouse.cuts.rescale import rescaled
 from stillhouse.cuts.tokens import Tokens
 from stillhouse.graph.cost import count_macs
 from stillhouse.graph.folding import fold
-from stillhouse.graph.hardware import choose_hardware
 from stillhouse.graph.network import Network
 from stillhouse.images.bank import to_bytes
 from stillhouse.models.architectures import CifarResNet
+from stillhouse.models.logits import spread_errors
 from stillhouse.models.storage import load_classifier
 from stillhouse.runtime.target import Target
+from stillhouse.settings.goal import Goal
 from stillhouse.settings.options import CarvingOptions
-from stillhouse.stand_ins.held_out import HeldOut, Judge
 from stillhouse.stand_ins.recentring import Recentring
-from stillhouse.stand_ins.teacher import Teacher
 
 CLASSES = {"num_classes": 5}
 TINY_TRANSFORMER = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 96}
@@ -105,27 +105,31 @@ def test_folding_keeps_the_answers(trained):
     torch.testing.assert_close(Network(fold(graph))(images), trained((images - 0.5) / 0.25), atol=1e-4, rtol=1e-4)
 
 
-def candidates(module, shrink, tries=1, **options):
-    """Carved on real images, so that only the carver is at stake."""
+def carved(module, shrink, refit=True):
+    """On real images and with no rescaling, so that only the carver is at stake. With the error of its logits."""
     classifier, images = classifier_of(module), to_bytes(teachers.patterns(192, seed=7)[0])
-    teacher, held_out = Teacher(classifier, choose_hardware("cpu", "float32")), HeldOut(images[128:], images[128:], 1.0)
-    brief = Brief(classifier.graph, Goal(shrink=shrink), Target(), CarvingOptions(**options), False)
-    return Carving(brief, images[:128], 64, Recentring(), Judge(teacher, held_out, 32)).candidates(None, tries, bool)
+    timer = Timer(classifier.graph, Target())
+    students = CarvedStudents(classifier, Goal(shrink=shrink), timer, CarvingOptions(rescale=False, refit=refit), False)
+    students.fit_to(images[:128], 32, Recentring())
+    students.price(64)
+    graph = students.student(students.quota().confirm(Route((), False)).plan).graph
+    logits = (Network(each)(images[128:] / 255).detach() for each in (graph, classifier.graph))
+    return graph, spread_errors(*logits, multi_label=False).mean()
 
 
 def test_the_refit_removes_most_of_the_error(trained):
-    (refitted,), (raw,) = (candidates(trained, 3, rescale=False, refit=each) for each in (True, False))
-    assert refitted.errors.from_teacher < 0.25 * raw.errors.from_teacher
+    assert carved(trained, 3)[1] < 0.25 * carved(trained, 3, refit=False)[1]
 
 
-def test_the_image_shrinks_where_detail_does_not_matter_and_stays_where_it_does(trained):
+def test_the_image_shrinks_where_detail_does_not_matter_and_stays_where_it_does(trained, tmp_path):
     blurring = nn.Sequential(nn.AvgPool2d(7, 1, 3, count_include_pad=False), nn.Conv2d(3, 8, 1), nn.ReLU())
     coarse = nn.Sequential(
         blurring, nn.Conv2d(8, 8, 1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
     )
-    best = [min(candidates(m, 3, tries=3), key=lambda each: each.errors.from_teacher) for m in (coarse.eval(), trained)]
-    assert best[0].student.plan["cuts"]["size"]
-    assert not best[1].student.plan["cuts"]["size"]
+    options = PREPROCESSING | {"shrink": 3, "steps": 2, "images": teachers.patterns(90, seed=7)[0]}
+    runs = [stillhouse.distill(m, out=tmp_path / str(n), **options) for n, m in enumerate((coarse.eval(), trained))]
+    assert runs[0].record["plan"]["cuts"]["size"]
+    assert not runs[1].record["plan"]["cuts"]["size"]
 
 
 @pytest.mark.parametrize(
@@ -151,20 +155,20 @@ def test_factoring_keeps_a_layer_of_low_rank_and_costs_what_was_planned(geometry
     assert errors[4] < 1e-3 * errors[2]
 
     carver.errors = {Factor.key: {layer: {4: 0.0}}}
-    offer = carver.best((), 0.0, targets.MACS)
+    offer = carver.best(Route((), False), 0.0, quotas.MACS)
     draft = carver.draft(offer.plan)
     assert count_macs(draft.without_refit(shapes_only=True)) == offer.cost < count_macs(graph)
-    for carved in (draft.without_refit(), refit(draft, to_bytes(images), ())):
-        torch.testing.assert_close(Network(carved)(images), Network(graph)(images), atol=1e-3, rtol=1e-3)
+    for factored in (draft.without_refit(), refit(draft, to_bytes(images), ())):
+        torch.testing.assert_close(Network(factored)(images), Network(graph)(images), atol=1e-3, rtol=1e-3)
 
 
 def test_an_idle_block_is_what_gets_dropped(trained):
     module = teachers.Small(blocks=3).eval()
     module.load_state_dict(trained.state_dict(), strict=False)
     module.blocks[2].bn2.weight.data.zero_()
-    (candidate,) = candidates(module, 1.4, rescale=False)
-    assert not any(name.startswith("blocks.2") for name in candidate.student.graph.tensors)
-    assert candidate.errors.from_teacher < 1e-5
+    graph, error = carved(module, 1.4)
+    assert not any(name.startswith("blocks.2") for name in graph.tensors)
+    assert error < 1e-5
 
 
 def test_dropping_tokens_keeps_the_most_attended_and_fuses_the_rest():
@@ -245,6 +249,6 @@ def test_a_speed_out_of_reach_is_refused_with_one_that_is_not(trained, tmp_path)
     assert stillhouse.distill(trained, speedup=most, steps=2, out=tmp_path, **PREPROCESSING).record["shrink"] > 10
 
 
-def test_the_most_shrink_that_is_offered_can_be_had(trained, teacher):
-    most = targets.most_shrink(Carver(teacher.graph))
-    assert most * count_macs(candidates(trained, most)[0].student.graph) <= count_macs(teacher.graph)
+def test_the_most_shrink_that_is_offered_can_be_had(trained, teacher, tmp_path):
+    most = quotas.most_shrink(Carver(teacher.graph))
+    assert stillhouse.distill(trained, shrink=most, steps=1, out=tmp_path, **PREPROCESSING).record["shrink"] >= most

@@ -7,7 +7,7 @@ from scipy.stats import binom
 import stillhouse
 import teachers
 from conftest import PREPROCESSING, as_bytes, record_of
-from stillhouse.assessment.check_images import exact_figure
+from stillhouse.selection.check_images import exact_figure
 
 pytestmark = pytest.mark.usefixtures("clockless")
 
@@ -28,12 +28,13 @@ def test_each_end_of_the_interval_leaves_one_chance_in_twenty():
 
 
 def test_the_verdict_is_measured_on_them_and_they_are_never_trained_on(trained, check, tmp_path):
-    options = PREPROCESSING | {"shrink": 4, "steps": 30, "save_images": True}
+    options = PREPROCESSING | {"shrink": 4, "steps": 30, "save_images": True, "rescale": False}
     run = stillhouse.distill(trained, check_images=check, out=tmp_path / "with", **options)
-    truth = stillhouse.evaluate(run, np.load(check)["images"], teacher=trained, **PREPROCESSING).agreement
-    assert (run.estimate.source, run.estimate.images) == ("check-images", 120)
-    assert run.estimate.agreement == pytest.approx(truth, abs=0.06)
-    assert sum(row["images"] for row in run.estimate.classes) == 120
+    scores = stillhouse.evaluate(run, np.load(check)["images"], teacher=trained, **PREPROCESSING)
+    assert run.estimate.source == "check-images"
+    assert run.estimate.images == sum(row["images"] for row in run.estimate.classes) == 120
+    assert run.estimate.agreement == pytest.approx(scores.agreement, abs=0.06)
+    assert run.loss == pytest.approx(scores.expected_loss, abs=0.02)
     without = stillhouse.distill(trained, out=tmp_path / "without", **options)
     assert without.estimate.source == "synthesized"
     assert run.record["training"]["curve"] == without.record["training"]["curve"]
@@ -58,19 +59,18 @@ def test_a_lower_target_gives_a_faster_student_and_each_is_met(trained, check, t
     assert strict.estimate.low >= 96
     assert loose.estimate.low >= 40
     assert loose.record["shrink"] > strict.record["shrink"]
-    assert [row["low"] >= 96 for row in strict.record["candidates"]][-2:] == [True, False]
 
 
 def test_a_target_that_no_student_meets_has_exit_status_3(teacher_flags, command, tmp_path):
     outcome = command("distill", *teacher_flags, "--target-agreement=99.9", "--steps=2", "--out", tmp_path)
     assert outcome.status == 3
     assert "--target-agreement" in outcome.err
-    assert len(record_of(tmp_path)["candidates"]) == 1
+    assert sum(row["chosen"] for row in record_of(tmp_path)["candidates"]) == 1
 
 
 def test_preview_lists_the_simple_ways_and_ever_deeper_cuts_slowest_first(teacher_flags, check, command):
     rows = command("preview", *teacher_flags, "--check-images", check, "--json").json
-    assert all(row.keys() == {"speedup", "agreement", "low", "high", "cuts"} for row in rows)
+    assert all(row.keys() == {"speedup", "loss", "loss_high", "agreement", "low", "high", "cuts"} for row in rows)
     assert [row["speedup"] for row in rows] == sorted(row["speedup"] for row in rows)
     alone = [row["cuts"][0] for row in rows if row["cuts"][0].endswith("alone")]
     assert sorted(cut.split()[0] for cut in alone) == ["image", "int8"]

@@ -23,6 +23,7 @@ from stillhouse.settings.presets import resolve_settings
 
 def test_the_default_run_leaves_a_good_smaller_student_and_nothing_else(finished, files, trained, command):
     names = {"student.onnx", "student.safetensors", "model.json", "run.json", "report.html", "int8.safetensors"}
+    names.add("samples.npz")
     assert {path.name for path in finished.iterdir()} == names
     assert 2 * count_macs(load_classifier(finished).graph) <= count_macs(classifier_of(trained).graph)
     assert command("evaluate", finished / "student.onnx", files / "test.npz", "--json").json["top1"] > 90
@@ -56,11 +57,12 @@ def test_each_method_teaches_a_student_from_scratch(method, trained, files, tmp_
     assert stillhouse.evaluate(run.path, files / "test.npz").top1 > 60
 
 
-def test_balanced_shares_the_stem_and_the_classifier_and_draws_k_a_class(teacher_flags, trained, command, tmp_path):
+def test_balanced_shares_the_stem_and_draws_k_a_class(teacher_flags, trained, command, tmp_path):
     flags = ["--method", "balanced", "--per-class", 9, "--shrink", 2, "--steps", 30]
     assert command("distill", *teacher_flags, *flags, "--out", tmp_path).status == 0
     student, record = load_file(tmp_path / "student.safetensors"), record_of(tmp_path)
-    assert {"stem.0.weight", "stem.1.running_mean", "head.weight", "head.bias"} <= set(record["shared"])
+    assert {"stem.0.weight", "stem.1.running_mean"} <= set(record["shared"])
+    assert all(name.startswith("stem") for name in record["shared"])
     assert all(torch.equal(student[name], trained.state_dict()[name]) for name in record["shared"])
     assert record["images"]["classes"]["balanced"] == [9] * 4
     assert record["images"]["synthesized"] == 0

@@ -223,7 +223,7 @@ import errno, json, os, sys
 from unittest.mock import patch
 import torch, torch.distributed as dist
 import stillhouse, teachers
-from stillhouse.run import job, stages
+from stillhouse.run import inputs, job
 
 rank, home = int(os.environ["RANK"]), sys.argv[1]
 dist.init_process_group("gloo", f"file://{home}/meeting", rank=rank, world_size=2)
@@ -231,10 +231,10 @@ torch.manual_seed(0)
 teacher, told = teachers.small(), []
 options = dict(input_shape=(3, 16, 16), mean=0.5, std=0.25, shrink=2, steps=2, device="cpu", quiet=True, resume=True)
 faults = [
-    (job, "load_teacher", stillhouse.InputError("no teacher")),
+    (inputs, "load_teacher", stillhouse.InputError("no teacher")),
     (os, "fsync", OSError(errno.ENOSPC, "no space")),
-    (stages, "assess", stillhouse.DivergedError("diverged")),
-    (stages, "assess", KeyError("a bug")),
+    (job, "assess", stillhouse.DivergedError("diverged")),
+    (job, "assess", KeyError("a bug")),
 ]
 for owner, name, error in faults:
     with patch.object(owner, name, side_effect=error if rank == 0 else getattr(owner, name)):

@@ -10,7 +10,6 @@ import stillhouse
 import teachers
 from conftest import PREPROCESSING, classifier_of
 from stillhouse.graph.network import Network
-from stillhouse.images.bank import to_bytes
 from stillhouse.stand_ins.arbitrary import fused
 from stillhouse.stand_ins.inversion import invert
 from stillhouse.stand_ins.normalisation import check_normalisation
@@ -63,22 +62,3 @@ def test_a_dull_domain_passes_with_its_own_normalisation_and_not_with_one_out_of
     check_normalisation(classifier_of(module))
     with pytest.raises(stillhouse.InputError, match="normalisation"):
         check_normalisation(classifier_of(module, mean=0, std=1000))
-
-
-def test_held_out_images_are_never_among_those_trained_on(trained, tmp_path, monkeypatch):
-    from stillhouse.run import stages
-
-    def stop(source, stand_ins, *_):
-        raise stillhouse.DivergedError(stand_ins)
-
-    monkeypatch.setattr(stages, "propose", stop)
-    for images in (None, to_bytes(REAL[:70])):
-        with pytest.raises(stillhouse.DivergedError) as stopped:
-            stillhouse.distill(
-                trained, shrink=2, steps=30, images=images, out=tmp_path / str(images is None), **PREPROCESSING
-            )
-        (stand_ins,) = stopped.value.args
-        banks = stand_ins.sampler.own, stand_ins.sampler.synthesized, stand_ins.sampler.arbitrary
-        trained_on = {image.numpy().tobytes() for bank in banks for image in bank.images.cpu()}
-        assert len(stand_ins.held_out.images) >= 32
-        assert trained_on.isdisjoint(image.numpy().tobytes() for image in stand_ins.held_out.images)

@@ -17,17 +17,17 @@ def numbered(numbers):
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=80), st.integers(1, 9))
-def test_every_class_that_has_images_gets_exactly_k_of_its_own(labels, k):
+def test_every_class_that_has_images_gets_k_of_its_own_or_four_of_each_that_it_has(labels, k):
     sets = ClassSets(5, k)
     sets.offer(numbered(range(len(labels))), torch.tensor(labels))
     images, drawn = sets.draw()
-    assert drawn.bincount(minlength=5).tolist() == [k if label in labels else 0 for label in range(5)]
+    assert drawn.bincount(minlength=5).tolist() == [min(k, 4 * labels.count(label)) for label in range(5)]
     assert [labels[index] for index in images.flatten()] == drawn.tolist()
     assert len(images.unique()) == sum(min(labels.count(label), k) for label in range(5))
 
 
 def test_the_balanced_set_carries_the_teachers_labels(teacher):
-    images, labels, counts = arbitrary_set(teacher, 600, 12, torch.empty(0), 16, lambda: False)
+    images, labels, counts = arbitrary_set(teacher, 600, 12, torch.empty(0), 16, lambda _: False)
     assert torch.equal(teacher.logits(images, 16).argmax(1), labels)
     assert counts.balanced == [12] * 4
     assert max(counts.projected) > 2 * min(counts.projected)

@@ -8,8 +8,8 @@ import torch
 
 import stillhouse
 from conftest import HOSTILE_NAME, PREPROCESSING, TEACHERS, classifier_of, record_of
-from stillhouse.assessment.classes import by_class, lost
-from stillhouse.assessment.estimate import verdict_for
+from stillhouse.selection.classes import by_class, lost
+from stillhouse.selection.estimate import verdict_for
 
 
 class Page(HTMLParser):
@@ -35,7 +35,7 @@ def test_a_good_students_range_holds_its_true_agreement(finished, trained, files
 
 
 def test_a_failed_student_is_called_that_and_stops_a_pipeline(teacher_flags, command, tmp_path):
-    flags = [f"--student={TEACHERS}:narrow", "--steps=1", "--min-agreement=70"]
+    flags = [f"--student={TEACHERS}:narrow", "--steps=1"]
     outcome = command("distill", *teacher_flags, *flags, "--out", tmp_path)
     assert outcome.status == 3
     assert "FAILED" in "".join(outcome.out.splitlines()[-6:])
@@ -43,9 +43,9 @@ def test_a_failed_student_is_called_that_and_stops_a_pipeline(teacher_flags, com
     assert (tmp_path / "student.onnx").exists()
 
 
-def test_good_needs_a_low_end_of_90_and_no_lost_class():
-    cases = (95, 90, False), (95, 89.9, False), (99, 97, True), (59, 40, False)
-    assert [verdict_for(*case) for case in cases] == ["good", "uncertain", "uncertain", "failed"]
+def test_good_needs_a_high_end_of_five_points_and_no_gap():
+    cases = (95, 5, False), (95, 5.1, False), (99, 1, True), (80, 1, False), (59, 40, False)
+    assert [verdict_for(*case) for case in cases] == ["good", "uncertain", "uncertain", "uncertain", "failed"]
 
 
 def test_a_lost_class_is_named_with_what_it_turns_into(trained):

@@ -90,14 +90,14 @@ class CarvedStudents:
         graph = graph.edited(tensors=taught)
         return Student(graph, sorted(self.wanted), traits=Traits(reshaped=self._log_gain(graph)))
 
-    def student(self, plan: Plan, taught: Weights | None = None) -> Student:
+    def student(self, plan: Plan, taught: Weights | None = None, refits: bool = True) -> Student:
         """`taught` are weights that have learned the plan's image size, to carve from in place of the teacher's."""
         carver, back, options = self.carver, self.recentring.inverse(), self.options
-        base = self.reshaped(plan, taught or {})
+        base, refits = self.reshaped(plan, taught or {}), refits and options.refit
         draft = carver.draft(plan, self.recentring.applied(base.graph) if taught else None)
-        graph, price = draft.without_refit(shapes_only=options.refit), carver.fitted_price(plan)
+        graph, price = draft.without_refit(shapes_only=refits), carver.fitted_price(plan)
         shared = self.wanted if options.share else sharing.whole_layers(self.wanted, graph, self.teacher)
-        graph = refit(draft, self.images, shared) if options.refit and carver.is_fitted(plan) else graph
+        graph = refit(draft, self.images, shared) if refits and carver.is_fitted(plan) else graph
         if options.int8 and not self.goal.is_timed and Quantise.key not in plan:
             plan = plan | {Quantise.key: self._safe_layers(graph)}
             draft = replace(draft, int8=frozenset(plan[Quantise.key]))

@@ -29,7 +29,7 @@ class Context:
     ) -> None:
         """`save` gets the state of every rank, and `saved` is this rank's."""
         self.budget, self.ranks, self.hardware, self.progress = budget, ranks, hardware, progress
-        self._seed, self._save, self._saved_at = seed, save, time.perf_counter()
+        self._seed, self._save, self._due = seed, save, time.perf_counter() + CHECKPOINT_SECONDS
         # All that a checkpoint holds of the stages. None of the user's images may be in it.
         self.kept: State = saved["kept"] if saved else {}
         self.seconds: dict[str, float] = saved["seconds"] if saved else {}
@@ -61,13 +61,15 @@ class Context:
     def carry_on(self, **values: Callable[[], Any]) -> None:
         """Between steps: shows progress, and writes a checkpoint when one is due, with these values too."""
         self.enter(self._phase)
-        if self.ranks.broadcast(lambda: time.perf_counter() - self._saved_at >= CHECKPOINT_SECONDS):
+        if self.ranks.broadcast(lambda: time.perf_counter() >= self._due):
             self.checkpoint(**{name: value() for name, value in values.items()})
 
     def checkpoint(self, **values: Any) -> None:
         self.enter(self._phase)
+        began = time.perf_counter()
         if save := self._save:
             state = {"step": self.step, "elapsed": self.budget.elapsed, "seconds": self.seconds}
             states = self.ranks.gathered(state | {"kept": self.kept | values})
             self.ranks.broadcast(lambda: save(states))
-        self._saved_at = time.perf_counter()
+        # A large one, which takes over a second to write, comes less often.
+        self._due = time.perf_counter() + CHECKPOINT_SECONDS * max(time.perf_counter() - began, 1.0)

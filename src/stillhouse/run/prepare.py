@@ -66,7 +66,8 @@ class Preparation:
         if self.kind.few and self.kind.name == "real":
             counts = self.sampler.own.labels.cpu().bincount(minlength=self.classes)
             self._wanted = self._wanted[counts < _ENOUGH_OF_A_CLASS]
-            self.sampler = replace(self.sampler, own_share=1 - min(len(self._wanted) / self.classes / 2, _MOST_MADE_UP))
+            lacking = 1.0 if synthesis.student_feedback != "none" else len(self._wanted) / self.classes
+            self.sampler = replace(self.sampler, own_share=1 - min(lacking / 2, _MOST_MADE_UP))
 
     def made_to_judge(self) -> tuple[HeldOut, list[str]]:
         """Long rounds that nothing learns from, and what stands against them."""

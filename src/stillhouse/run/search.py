@@ -31,6 +31,8 @@ _MOST_ROUNDS, _MOST_TAUGHT, _MOST_MISSES, _SECOND_THOUGHTS = 4, 3, 8, 4
 _NEGLIGIBLE = 0.15
 # Where int8 throughout gains more, no float twin can be the faster.
 _TWINS_UNDER = 2.0
+# A start with this much risk knows next to nothing, and may then train better without the refit. A trial shows.
+_HOPELESS, _TRIAL_SHARE = 30.0, 0.12
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Position:
     must_carve: bool = True
     has_simple_ways: bool = False
     carving_seconds: float = 0.0
+    on_trial: list[Student] | None = None
 
 
 class Search:
@@ -128,7 +131,7 @@ class Search:
         at, start = self.at, self.at.start
         assert start is not None
         self.context.enter("choosing")
-        if task.teaches:
+        if task.purpose == "teaching":
             options = [task.student, *trained.students.values()]
             risks = [self._risk_in_torch(each) for each in options]
             self.forecast.note_trained(self.students.carver.only_reshaping(start.plan), risks[0], min(risks))
@@ -140,6 +143,10 @@ class Search:
             return
         results = [(self._risk(self.pool.add(each, origin)), each) for origin, each in trained.students.items()]
         risked, best = min([(start.risk, start.student), *results], key=lambda each: each[0])
+        if task.purpose == "trial" and at.on_trial:
+            at.on_trial.pop()
+            at.start = replace(start, student=best, risk=risked, hoped=risked)
+            return
         if not self.goal.plan:
             self.forecast.note_trained(start.plan, start.risk, risked)
             if self.forecast.is_untaught(start.plan) and not self.students.carver.is_fitted(start.plan):
@@ -261,10 +268,19 @@ class Search:
         has_room = (budget.steps or math.inf) - self.context.step > 1 and budget.seconds_left > 4 * at.carving_seconds
         if may_teach and has_room and self.forecast.is_untaught(start.plan) and carver.is_fitted(start.plan):
             student, share = self.students.reshaped(start.plan, {}), 0.2 if self.goal.seeks_speed else 0.3
-            return Task(student, stint_for(share, self.context), teaches=True)
+            return Task(student, stint_for(share, self.context), "teaching")
+        if at.on_trial is None and has_room and self._is_hopeless(start):
+            at.on_trial, at.tries = [self.students.student(start.plan, refits=False), start.student], 0
+            self.pool.add(at.on_trial[0], "not refitted")
+        if at.on_trial:
+            return Task(at.on_trial[-1], stint_for(_TRIAL_SHARE, self.context), "trial")
         is_last = at.round + 1 == self._most_rounds or not self.goal.seeks_speed
         share = 1.0 if is_last else 0.25 if self._rungs else 0.4 + 0.25 * at.round
         return Task(start.student, stint_for(share, self.context))
+
+    def _is_hopeless(self, start: Start) -> bool:
+        is_refitted = self.students.options.refit and self.students.carver.is_fitted(start.plan)
+        return is_refitted and start.risk > _HOPELESS and not self.kind.few and not self.goal.seeks_speed
 
     def _note_taught(self, plan: Plan, student: Student) -> bool:
         """Whether the student has weights to carve from that are better than the teacher's."""

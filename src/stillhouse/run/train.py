@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from stillhouse.carving.sharing import start_from_teacher
 from stillhouse.carving.students import Student
@@ -32,11 +33,11 @@ _FEW_BATCH = 16
 
 @dataclass(frozen=True)
 class Task:
-    """One that `teaches` gives weights to carve from, and no candidate."""
+    """Teaching gives weights to carve from, and no candidate. A trial is a short training, to compare two starts."""
 
     student: Student
     stint: Stint
-    teaches: bool = False
+    purpose: Literal["teaching", "trial", "training"] = "training"
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Training:
     def run(self, task: Task) -> Trained:
         context = self.context
         context.enter("training")
-        context.reseed("teaching" if task.teaches else "training")
+        context.reseed(task.purpose)
         trainer = self._trainer(task.student)
         if state := context.kept.pop("trainer", None):
             trainer.load_state_dict(state)
@@ -117,7 +118,7 @@ class Training:
         views = _VIEWS_OF_A_REAL_IMAGE * len(sampler.own) + _VIEWS_OF_A_MADE_UP_IMAGE * len(sampler.synthesized)
         views += 0 if sampler.far else _VIEWS_OF_A_MADE_UP_IMAGE * len(sampler.arbitrary) // 4
         steps = max(views // _FEW_BATCH, _MOST_TEACHING_STEPS // 2)
-        return replace(stint, steps=min(steps, _MOST_TEACHING_STEPS) if task.teaches else steps)
+        return replace(stint, steps=min(steps, _MOST_TEACHING_STEPS) if task.purpose == "teaching" else steps)
 
     def _ready(self, student: Student) -> Graph:
         """Under Muon, a step in a carved layer's weights is balanced by one in its bias."""
@@ -147,12 +148,10 @@ class Training:
             self.lessons.sampler,
         )
         hardware, graph = context.hardware, self._ready(student)
-        # The scales of the steps come from this, so it must be the same on every rank, and after a resume.
-        with hardware.borrowed():
-            hardware.seed(0)
-            sample = hardware.floats(
-                context.ranks.broadcast(lambda: self.stand_ins.for_carving[: 2 * schedule.batch].cpu())
-            )
+        # The scales of the steps come from this, so it must be the same on every rank.
+        sample = hardware.floats(
+            context.ranks.broadcast(lambda: self.stand_ins.for_carving[: 2 * schedule.batch].cpu())
+        )
         # A trained student's batch norms hold the real data's statistics, which made-up images must not replace.
         fixed = {*student.shared, *(() if student.blank else graph.tensors.keys() - graph.learned)}
         if self.kind.few and len(graph.layers()) > 1:

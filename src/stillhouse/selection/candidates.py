@@ -7,7 +7,7 @@ from stillhouse.selection.estimate import Estimate
 
 # "simple" is what a user could do alone, "taught" is carved from weights that learned a smaller image, and "half-way"
 # lies between the start of a training and its end.
-Origin = Literal["uncut", "simple", "carved", "taught", "named", "half-way", "trained"]
+Origin = Literal["uncut", "simple", "carved", "not refitted", "taught", "named", "half-way", "trained"]
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Sampler:
 
     @property
     def _plain(self) -> Bank:
-        return self.synthesized if self.far or not len(self.arbitrary) else self.arbitrary
+        return self.synthesized if (self.far and len(self.synthesized)) or not len(self.arbitrary) else self.arbitrary
 
     def sample(self, count: int) -> tuple[Tensor, Tensor]:
         """Bytes and labels, in random order."""
