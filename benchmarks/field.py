@@ -1,6 +1,6 @@
 """The field jobs, with the rival measured beside them.
 
-python benchmarks/field.py solar clothes hands hands-mobile --line no-images 50-images no-options
+python benchmarks/field.py solar clothes hands hands-mobile tiles boards --line no-options 50-images
 """
 
 import argparse
@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import timm
 import torch
 
 import stillhouse
 from jobs import DATA, WORK, alone
 from own_teachers import IMAGENET, OWN, copy_published, fine_tune
-from rival import Rival
-from tables import estimate_of, publish, rivals_best, save_result
+from rival import Rival, read
+from tables import LINES, estimate_of, publish, rivals_best, save_result
 
-JOBS = ("solar", "clothes", "hands", "hands-mobile", *OWN, *IMAGENET)
-# Each line's speed, as a multiple of the rival's best.
-LINES = {"no-images": 1.5, "50-images": 2.5, "no-options": None, "folded-onnx": 1.0, "level": 1.0, "check-images": None}
+JOBS = ("solar", "clothes", "hands", "hands-mobile", "tiles", "boards", *OWN, *IMAGENET)
+OPENVINO_SPEEDS = {"solar": 6.0, "hands": 3.0}
 PASSES, LEAST_SECONDS = 15_000, 120
 
 
@@ -79,10 +79,12 @@ def distil(teacher: str, out: Path, options: dict[str, Any]) -> dict[str, Any]:
 def measure(name: str, line: str, rival: Rival, to_beat: float, options: dict[str, Any]) -> dict[str, Any]:
     teacher, out = f"timm:{teacher_folder(name)}", WORK / "runs" / f"{name}-{line}"
     shutil.rmtree(out, ignore_errors=True)
-    if multiple := LINES[line]:
+    if multiple := LINES[line].times_the_rival:
         options = options | {"speedup": round(multiple * to_beat, 2)}
-    if line == "50-images":
-        options = options | {"images": some_images(name, 50)}
+    if LINES[line].images:
+        options = options | {"images": some_images(name, LINES[line].images)}
+    if line == "openvino":
+        options = options | {"runtime": line, "speedup": OPENVINO_SPEEDS.get(name, round(1.5 * to_beat, 2))}
     if line == "check-images":
         options = options | {"check_images": some_images(name, 150), "target_agreement": 93}
     if line == "folded-onnx":
@@ -91,10 +93,14 @@ def measure(name: str, line: str, rival: Rival, to_beat: float, options: dict[st
         teacher, options = str(rival.folder / rival.teacher.file), options | {"labels": config["label_names"]}
     record = alone(distil, teacher, out, options)
 
-    truth, labels = answers(name, f"timm:{teacher_folder(name)}", WORK / "rival" / name / "answers.json")
-    ours, start = (answers(name, file, None)[0] for file in (out, out / "start/student.onnx"))
+    files = sorted(images_folder(name).glob("test/*/*.jpg"))
+    labels, truth = np.array([file.parent.name for file in files]), teachers_answers(name, files)
+    ours, start = (answers(each / "student.onnx", files, rival) for each in (out, out / "start"))
     lost = [round(100 * float(np.mean(truth == labels) - np.mean(each == labels)), 2) for each in (ours, start)]
+    defects = labels != "free"
+    passed = [round(100 * float(np.mean(each[defects] == "free")), 1) for each in (truth, ours)]
     return {
+        "defects_passed": None if defects.all() else passed,
         "asked": options.get("speedup"),
         "speedup": rival.speedups([out / "student.onnx"])[0],
         "stated_speedup": record["speedup"],
@@ -109,36 +115,37 @@ def measure(name: str, line: str, rival: Rival, to_beat: float, options: dict[st
     }
 
 
-def answers(name: str, model: str | Path, kept: Path | None) -> tuple[np.ndarray, np.ndarray]:
-    """The model's class for each test image, and the true one."""
-    files = sorted(images_folder(name).glob("test/*/*.jpg"))
-    if kept and kept.exists():
-        given = json.loads(kept.read_text())
-    else:
-        given = [each.top[0].label for each in stillhouse.predict(model, files, top=1, quiet=True)]
-    if kept:
-        kept.write_text(json.dumps(given))
-    return np.array(given), np.array([file.parent.name for file in files])
+def teachers_answers(name: str, files: list[Path]) -> np.ndarray:
+    kept = WORK / "rival" / name / "answers.json"
+    if not kept.exists():
+        predictions = stillhouse.predict(f"timm:{teacher_folder(name)}", files, top=1, quiet=True)
+        kept.write_text(json.dumps([each.top[0].label for each in predictions]))
+    return np.array(json.loads(kept.read_text()))
+
+
+def answers(student: Path, files: list[Path], rival: Rival) -> np.ndarray:
+    """In the rival's runtime. The test images already have the teacher's size."""
+    described = json.loads(student.with_name("model.json").read_text())
+    logits = rival.target.logits(onnx.load(student), read(files, described["input_shape"][1]))
+    return np.array(described["classes"])[logits.argmax(1)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
-    parser.add_argument("--line", nargs="*", choices=LINES, default=["no-images"])
+    parser.add_argument("--line", nargs="*", choices=LINES, default=["no-options"])
     parser.add_argument("--passes", type=int, default=PASSES)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     for name in arguments.jobs:
-        rival = rival_of(name)
-        points = rival.measure()
-        print(name, points, flush=True)
         for line in arguments.line:
+            rival = rival_of(name, line if line == "openvino" else "onnxruntime")
+            points = rival.measure()
             budget = max(round(arguments.passes * alone(seconds_per_pass, name)), LEAST_SECONDS)
             result = {"job": name, "variant": line, "passes": arguments.passes, "seed": arguments.seed}
             result |= {"budget": budget, "cores": torch.get_num_threads(), "teacher_top1": rival.teacher.top1}
-            result |= measure(
-                name, line, rival, rivals_best(points)["speedup"], {"budget": budget, "seed": arguments.seed}
-            )
+            options = {"budget": budget, "seed": arguments.seed}
+            result |= measure(name, line, rival, rivals_best(points)["speedup"], options)
             print(json.dumps(result), flush=True)
             save_result(result | {"rival": points})
     publish()

@@ -1,5 +1,7 @@
-"""More teachers in a field job's form: other backbones, fine-tuned on 100 of a job's images as model-labelled by its own
-teacher, and two ImageNet models as published.
+"""More teachers in a field job's form.
+
+Other backbones are fine-tuned on 100 of a job's images, as model-labelled by the job's own teacher. Two ImageNet models
+are taken as published.
 """
 
 import sys

@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import Any
+from statistics import geometric_mean, mean
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 from matplotlib.figure import Figure
@@ -12,15 +13,34 @@ from jobs import HERE, WORK
 
 RESULTS, DOCS = HERE / "results.json", HERE.parent / "docs"
 MOST_LOST = 2.0
-LINES = {
-    "no-images": "No real image",
-    "50-images": "50 unlabelled images",
-    "no-options": "No options",
-    "folded-onnx": "Folded ONNX file",
-    "level": "The rival's speed",
-    "check-images": "150 check images, `--target-agreement 93`",
-}
 Result = dict[str, Any]
+
+
+class Line(NamedTuple):
+    """A way to run the field jobs: with a speed to ask for, as a multiple of the rival's best, and with `--images`."""
+
+    title: str
+    times_the_rival: float | None = None
+    images: int = 0
+
+
+LINES = {
+    "no-options": Line("No options"),
+    "50-images": Line("50 images", images=50),
+    "speed": Line("1.5 times the rival", 1.5),
+    "speed-50-images": Line("2.5 times the rival, 50 images", 2.5, 50),
+    "check-images": Line("150 check images, `--target-agreement 93`"),
+    "folded-onnx": Line("Folded ONNX file at the rival's speed", 1.0),
+    "openvino": Line("`--runtime openvino`"),
+}
+TEACHERS = {
+    "solar": "ResNet-18, solar cells",
+    "clothes": "ResNet-50, garments",
+    "hands": "ViT-Tiny, hand signs",
+    "hands-mobile": "MobileNetV3, hand signs",
+    "tiles": "EfficientNet-B0, tile defects",
+    "boards": "ConvNeXt-Atto, circuit boards",
+}
 
 
 def _key(result: Result) -> tuple[Any, ...]:
@@ -38,15 +58,7 @@ def save_result(result: Result) -> None:
 
 
 def estimate_of(record: Result) -> Result:
-    """The signals, so that the table follows the calibration when that is fitted again."""
-    found = record["estimate"]
-    measured = [found[key] for key in ("agreement", "low", "high")] if found["source"] == "check-images" else None
-    return {
-        "signals": found["signals"],
-        "in_doubt": bool(found["doubts"]),
-        "lost": bool(found["lost_classes"]),
-        "measured": measured,
-    }
+    return {key: record["estimate"][key] for key in ("verdict", "source", "agreement", "loss")}
 
 
 def rivals_best(points: list[Result]) -> Result:
@@ -60,18 +72,47 @@ def write_table(page: str, name: str, rows: list[list[str]]) -> None:
     path.write_text(re.sub(rf"<!-- {name} -->.*?<!-- end -->", lambda _: block, path.read_text(), flags=re.DOTALL))
 
 
+def _speed_and_loss(run: Result) -> str:
+    return f"{run['speedup']:.1f}×, {round(run['lost'], 1) + 0.0} lost"
+
+
+def _times_the_rival(run: Result) -> float:
+    return run["speedup"] / rivals_best(run["rival"])["speedup"]
+
+
 def _field_row(run: Result) -> list[str]:
-    rival, seconds = rivals_best(run["rival"]), run["seconds"]["until_last_step"]
+    loss = run["estimate"]["loss"]
     return [
-        LINES[run["variant"]],
         f"`{run['job']}`",
-        f"{run['passes']:,} ({seconds:.0f} of {run['budget']} s, {run['cores']} core{'s' * (run['cores'] > 1)})",
-        f"{rival['speedup']:.1f}×, {rival['lost']:.1f} lost",
-        f"**{run['speedup']:.1f}×, {run['lost']:.1f} lost**",
-        f"{run['speedup'] / rival['speedup']:.2f}",
+        f"{run['seconds']['until_last_step']:.0f} of {run['budget']}",
+        _speed_and_loss(rivals_best(run["rival"])),
+        f"**{_speed_and_loss(run)}**",
+        f"{_times_the_rival(run):.2f}",
         f"{run['start_lost']:.1f}",
-        "; ".join(run["cuts"]),
+        f"{run['agreement']:.1f}",
+        f"{loss['expected']:.1f} (at most {loss['high']:.1f}), {run['estimate']['verdict']}",
     ]
+
+
+def _means(runs: list[Result]) -> tuple[str, str]:
+    """The speed against the rival's, in geometric mean, and the points lost."""
+    return f"{geometric_mean(map(_times_the_rival, runs)):.2f}", f"{mean(run['lost'] for run in runs):.1f}"
+
+
+def _line_table(runs: list[Result]) -> list[list[str]]:
+    heads = ["Job", "Seconds", "The rival's best", "Stillhouse", "Times the rival", "Lost before training"]
+    rows = [[*heads, "Agreement", "The run's estimate"], *map(_field_row, runs)]
+    if len(runs) > 2:
+        times, lost = _means(runs)
+        rows.append(["Mean", "", "", f"**{lost} lost**", times, f"{mean(r['start_lost'] for r in runs):.1f}", "", ""])
+    return rows
+
+
+def _headline_table(lines: list[list[Result]]) -> list[list[str]]:
+    rows = [["Teacher", "The rival's best", "Stillhouse, no options", "With 50 unlabelled images"]]
+    for runs in zip(*lines, strict=True):
+        rows.append([TEACHERS[runs[0]["job"]], *map(_speed_and_loss, [rivals_best(runs[0]["rival"]), *runs])])
+    return [*rows, ["Mean", "", *("{} times the rival's speed, {} lost".format(*_means(runs)) for runs in lines)]]
 
 
 def _other_row(run: Result) -> list[str]:
@@ -82,38 +123,17 @@ def _other_row(run: Result) -> list[str]:
 
 
 def publish() -> None:
-    results = load_results()
-    field = sorted((run for run in results if "rival" in run), key=lambda run: list(LINES).index(run["variant"]))
-    heads = [
-        "Line",
-        "Job",
-        "Passes",
-        "The rival's best",
-        "Stillhouse",
-        "Times the rival",
-        "Lost before training",
-        "Cuts",
-    ]
-    write_table("benchmarks.md", "field", [heads, *map(_field_row, field)])
+    results, order = load_results(), list(TEACHERS)
+    field = sorted((run for run in results if run["job"] in order), key=lambda run: order.index(run["job"]))
+    lines = {line: [run for run in field if run["variant"] == line] for line in LINES}
+    for line, runs in lines.items():
+        write_table("benchmarks.md", line, _line_table(runs))
+    if len(lines["no-options"]) == len(lines["50-images"]) == len(order):
+        write_table("../README.md", "headline", _headline_table([lines["no-options"], lines["50-images"]]))
     heads = ["Job", "Variant", "Seed", "Passes", "Teacher", "Before training", "Student", "Fewer MACs", "Faster"]
     write_table("benchmarks.md", "jobs", [heads, *(_other_row(run) for run in results if "rival" not in run)])
-    estimates = [["Job", "Line", "Verdict", "Estimate", "True agreement"]]
-    for run in (run for run in results if "estimate" in run):
-        seen = run["estimate"]
-        guess, low, high = seen["measured"] or predicted(seen["signals"], stored_calibration(), seen["in_doubt"])
-        line = LINES.get(run["variant"], run["variant"])
-        estimates.append(
-            [
-                f"`{run['job']}`",
-                line,
-                verdict_for(guess, low, seen["lost"]),
-                f"{guess} ({low} to {high})",
-                f"{run['agreement']:.1f}",
-            ]
-        )
-    write_table("estimate.md", "benchmarks", estimates)
-    if field:
-        _plot(field)
+    if shown := [run for run in field if run["variant"] != "openvino"]:
+        _plot(shown)
 
 
 def _plot(field: list[Result]) -> None:
@@ -127,7 +147,7 @@ def _plot(field: list[Result]) -> None:
         front.sort(key=lambda point: point["speedup"])
         axes.plot([p["speedup"] for p in front], [p["lost"] for p in front], "o-", color="grey", label="The rival")
         for run in runs:
-            colour, label = f"C{list(LINES).index(run['variant'])}", LINES[run["variant"]].partition(",")[0]
+            colour, label = f"C{list(LINES).index(run['variant'])}", LINES[run["variant"]].title.partition(", `")[0]
             axes.plot(run["speedup"], run["lost"], "D", color=colour, label=label)
         axes.axhline(MOST_LOST, color="grey", linestyle=":")
         axes.set(title=job, xscale="log", xlabel="speed, against the teacher", ylabel="points of top-1 lost")

@@ -130,7 +130,7 @@ def test_a_run_that_took_the_old_default_resumes_to_itself_and_keeps_its_verdict
     record = record_of(stored)
     assert stillhouse.Run(stored, record).estimate.verdict == record["estimate"]["verdict"]
     assert stillhouse.Run(stored, record).loss is None
-    old = {name: value for name, value in resolve_settings({"speedup": 2}).model_dump(mode="json").items()}
+    old = resolve_settings({"speedup": 2}).model_dump(mode="json")
     earlier = {"settings": {name: value for name, value in old.items() if name != "target_loss"}, "fingerprints": {}}
     check_same_job(resolve_settings({}), {}, earlier)
     with pytest.raises(stillhouse.InputError, match="--target-loss"):

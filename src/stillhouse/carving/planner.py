@@ -48,10 +48,9 @@ class Planner:
         for key in (key for key, cut in self.cuts.items() if cut.removes):
             self.gone.update(*(self.cuts[key].places[place].nodes for place in self.chosen[key]))
         whole, own_whole = self._cost_of(self.nodes, measure), self._cost_of(self.nodes, self.costs)
-        excess = whole - target
-        total_error = 0.0
+        cost, total_error = whole, 0.0
         options = {move: list(self._deeper(move)) for move in self.touched}
-        while excess > 0 or total_error < most_price:
+        while (excess := cost - target) > 0 or total_error < most_price:
             # Saving more than is still needed earns nothing.
             needed = excess * own_whole / whole if excess > 0 and most_price < 0 else inf
             ratios = (
@@ -66,11 +65,11 @@ class Planner:
             before = self._cost_of(self.touched[move], measure)
             self._make(move, depth)
             total_error += error
-            excess -= before - self._cost_of(self.touched[move], measure)
+            cost -= before - self._cost_of(self.touched[move], measure)
             for other, nodes in self.touched.items():
                 if not nodes.isdisjoint(self.touched[move]):
                     options[other] = list(self._deeper(other))
-        return PricedPlan({key: depths for key, depths in self.chosen.items() if depths}, target + excess, total_error)
+        return PricedPlan({key: depths for key, depths in self.chosen.items() if depths}, cost, total_error)
 
     def _cost_of(self, names: Iterable[str], costs: CostModel) -> float:
         total = 0.0

@@ -6,7 +6,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-_COARSE, _FINE = 12, 64
+_COARSE, _FINE, _WAVES = 12, 64, 3.0
 # The correlation of fine detail, at the best shift, from which two images count as one.
 _ALIKE = 0.66
 # Of 255. The light may change from frame to frame, but hardly the hue.
@@ -22,13 +22,12 @@ def scenes(images: Tensor) -> Tensor:
     if len(images) < 2:
         return torch.zeros(len(images), dtype=torch.long)
     grey = torch.cat([_shrunk(chunk.cpu().float().mean(1, keepdim=True), _FINE) for chunk in images.split(_AT_ONCE)])
-    coarse, colour = _shrunk(grey, _COARSE), torch.stack([image.float().mean((1, 2)) for image in images.cpu()])
+    coarse, colour = _outline(grey), torch.stack([image.float().mean((1, 2)) for image in images.cpu()])
     hue = colour - colour.mean(1, keepdim=True)
-    ways = [_unit(each[:_MOST_COMPARED]).flatten(1) for each in (coarse, coarse.flip(3))]
+    ways = coarse[:_MOST_COMPARED], _outline(grey[:_MOST_COMPARED].flip(3))
     links = []
     for chosen in torch.arange(len(images)).split(_AT_ONCE):
-        own = _unit(coarse[chosen]).flatten(1)
-        likeness, is_mirrored = torch.stack([own @ way.T for way in ways]).max(0)
+        likeness, is_mirrored = torch.stack([coarse[chosen] @ way.T for way in ways]).max(0)
         # Earlier images only: so copies of a scene cannot use up each other's neighbours and leave it in islands.
         likeness[chosen[:, None] <= torch.arange(likeness.shape[1])] = -torch.inf
         for others in likeness.topk(min(_NEIGHBOURS, likeness.shape[1])).indices.T:
@@ -46,6 +45,13 @@ def first_of_each(scene: Tensor) -> Tensor:
     """The place of one image of every scene, in order."""
     places = torch.full((int(scene.max()) + 1,), len(scene)).scatter_reduce(0, scene, torch.arange(len(scene)), "amin")
     return places[places < len(scene)].sort().values
+
+
+def _outline(grey: Tensor) -> Tensor:
+    """The image from afar, and the strengths of its slow waves, which stay the same when it moves."""
+    coarse = _unit(_shrunk(grey, _COARSE))
+    waves = torch.fft.fft2(grey).abs().roll((_COARSE // 2,) * 2, (2, 3))[..., :_COARSE, :_COARSE]
+    return torch.cat([coarse, _WAVES * _unit(waves.log1p())], 1).flatten(1)
 
 
 def _shrunk(images: Tensor, side: int) -> Tensor:

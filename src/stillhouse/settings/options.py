@@ -161,7 +161,7 @@ class GatheringOptions(_Options):
     balance: bool = True
     """Spread them evenly over the teacher's classes."""
     recentre: bool = True
-    """Where arbitrary images are far from the teacher's statistics, move a copy of it to them. auto adds long rounds."""
+    """Where arbitrary images are far from the statistics, move a copy of the teacher to them. auto adds long rounds."""
     per_class: PositiveInt | None = None
     """K, the images of each class in the balanced set. By default, what fits the budget."""
 
