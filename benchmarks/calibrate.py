@@ -31,26 +31,28 @@ from stillhouse.run.inputs import Opened
 from stillhouse.run.schedule import fitting_batch, plan_schedule
 from stillhouse.run.stages import find_students
 from stillhouse.selection.estimate import Estimate
+from stillhouse.selection.held_out import HeldOut
 from stillhouse.selection.judge import Answer, Judge
 from stillhouse.settings.presets import resolve_settings
 from stillhouse.stand_ins.arbitrary import fused
 from stillhouse.training.budget import Budget
 from stillhouse.training.ranks import Ranks
 
-# The losses that the search aims at in turn, the work of a field job in forward passes, and the user's images.
-LADDER, WORK_OF_A_JOB, GIVEN = (1.5, 4.0, 10.0), 28_000, 50
+# The losses that the search aims at in turn, and the work of a field job in forward passes.
+LADDER, WORK_OF_A_JOB = (2.0, 5.0, 12.0), 24_000
+# So many real images judge, as a third of 50 would. The others give the truth.
+JUDGING = 16
 Loaded = tuple[Any, dict[str, Any], Tensor]  # The teacher, its options, and real images.
 
 
 @dataclass(frozen=True)
 class Subject:
-    """The first `learned` of its real images never judge. With `given`, the first 50 are given as `--images`."""
+    """The first `learned` of its real images are left out."""
 
     domain: str
     load: Callable[[], Loaded]
-    steps: int = 480
+    steps: int = 300
     learned: int = 0
-    given: bool = False
 
 
 def field(name: str) -> Callable[[], Loaded]:
@@ -77,9 +79,9 @@ def made_to_order(examples: Callable[[], domains.Examples], steps: int, outputs:
 
 _DEMO, _RESNET20 = JOBS["demo"], CIFAR | {"weights": DATA / "cifar10-resnet20.safetensors"}
 _DOMAINS = {"solar": "Solar cells", "clothes": "Garments", "hands": "Hands", "tiles": "Tiles", "boards": "Boards"}
-_FIELD = ("solar", "clothes", "hands", "hands-mobile", "tiles", "boards", *OWN)
+_FIELD = ("solar", "hands", "hands-mobile", "tiles", "boards", *OWN)
 SUBJECTS = {
-    name: Subject(_DOMAINS[name.split("-")[0]], field(name), 280 if name == "clothes" else 480, LEARNED * (name in OWN))
+    name: Subject(_DOMAINS[name.split("-")[0]], field(name), 160, LEARNED * (name in OWN))
     for name in _FIELD
 }
 SUBJECTS |= {
@@ -88,7 +90,6 @@ SUBJECTS |= {
     "lines": Subject("Faint lines", made_to_order(lambda: domains.faint_lines, 200, "softmax")),
     "pairs": Subject("Several labels", made_to_order(domains.pairs_of_clothes, 700, "sigmoid")),
 }
-SUBJECTS |= {f"{name}+images": replace(each, given=True) for name, each in SUBJECTS.items()}
 
 
 def measure(name: str, subject: Subject) -> None:
@@ -96,21 +97,23 @@ def measure(name: str, subject: Subject) -> None:
     torch.manual_seed(1)
     spec, stated, images = subject.load()
     settings, hardware = resolve_settings(stated | {"steps": subject.steps}), choose_hardware("cpu", "auto")
-    opened = Opened(spec, settings, images[:GIVEN] if subject.given else None)
+    opened = Opened(spec, settings)
     inputs = opened.inputs(opened.goal(settings, ladder=LADDER), settings, hardware)
-    teacher, real = inputs.teacher, images[max(subject.learned, GIVEN * subject.given) :]
-    batch, students, probes = fitting_batch(teacher), [], fused(24, teacher.description.input_shape)
+    teacher, images = inputs.teacher, images[subject.learned :]
+    batch, students, real = fitting_batch(teacher), [], images[JUDGING:]
+    by_real = Judge(teacher, HeldOut("held-out-images", images[:JUDGING], JUDGING), batch)
+    real_views, probes = by_real.views[: 4 * JUDGING], fused(16, teacher.description.input_shape)
 
     class Watched(Judge):
         def estimate(self, answer: Answer, traits: Traits, looks: float = 1) -> Estimate:
-            students.append(
-                {"traits": asdict(traits), "views": answer(self.views), "real": answer(real), "probes": answer(probes)}
-            )
+            sets = {"views": self.views, "real_views": real_views, "real": real, "probes": probes}
+            logits = answer(torch.cat([*sets.values()])).split([*map(len, sets.values())])
+            students.append(dict(zip(sets, logits, strict=True)) | {"traits": asdict(traits)})
             return self.estimate_from(students[-1]["views"], traits, looks)
 
     schedule = plan_schedule(settings, teacher, batch, batch, WORK_OF_A_JOB)
     # The images that judge are as in a real run. Fewer are made to train on.
-    schedule = replace(schedule, work=schedule.work * 2 // 3)
+    schedule = replace(schedule, work=schedule.work * 2 // 3, tries=2)
     context = Context(Budget(None, subject.steps, time.perf_counter()), Ranks(), hardware, Progress(quiet=True))
     found = find_students(inputs, schedule, context, judge_kind=Watched)
     judge = found.pool.judge
@@ -118,6 +121,7 @@ def measure(name: str, subject: Subject) -> None:
     measured |= {"kind": found.gathered.survey.kind.name, "in_doubt": bool(judge.doubts), "students": students}
     measured |= {
         "views": judge.truth,
+        "real_views": by_real.truth[: len(real_views)],
         "real": teacher.exact_logits(real, batch),
         "probes": teacher.exact_logits(probes, batch),
     }
