@@ -26,6 +26,7 @@ OWN = {
     "boards-resnet": ("resnet18.a1_in1k", "boards", 128, 1e-3),
     "solar-convnext": ("convnext_atto.d2_in1k", "solar", 160, 1e-4),
     "hands-efficientnet": ("efficientnet_lite0.ra_in1k", "hands", 128, 1e-3),
+    "tiles-mobilenet": ("mobilenetv4_conv_small.e2400_r224_in1k", "tiles", 192, 5e-4),
 }
 IMAGENET = {"imagenet-resnet34": "resnet34.a1_in1k", "imagenet-vit": "vit_tiny_patch16_224.augreg_in21k_ft_in1k"}
 BATCH, STEPS, LEARNED = 20, 120, 100

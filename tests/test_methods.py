@@ -80,6 +80,12 @@ def test_random_weights_get_their_own_recipe_and_what_the_user_gave_stays(record
     assert record(student=trained, steps=1)["settings"]["learning_rate"] == 0.004
 
 
+def test_a_hopeless_start_is_tried_with_and_without_the_refit(record):
+    rows = record(shrink=25, rescale=False, steps=20)["candidates"]
+    assert {"carved", "not refitted"} <= {row["origin"] for row in rows}
+    assert [row["origin"] for row in rows].count("trained") == 3
+
+
 def test_cut_outs_are_objects_on_a_plain_ground():
     images = cut_out(torch.rand(200, 3, 24, 24))
     corners, centres = images[:, :, :2, :2].flatten(1), images[:, :, 10:14, 10:14].flatten(1)

@@ -22,6 +22,7 @@ import stillhouse
 import teachers
 from conftest import PREPROCESSING, PREPROCESSING_FLAGS, ROOT, TEACHERS, as_bytes, interrupted_after, record_of
 from stillhouse import InputError
+from stillhouse.run import prepare
 from stillhouse.run.storage.folder import RunFolder
 
 CHECKPOINT = ".unfinished/checkpoint.pt"
@@ -195,9 +196,16 @@ def test_a_plan_of_the_first_release_gives_the_same_cuts(first_teacher, tmp_path
     assert shapes[0] == shapes[1]
 
 
-def test_a_checkpoint_of_the_first_release_is_kept_and_the_run_starts_afresh(job, command, tmp_path):
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_a_checkpoint_of_an_earlier_release_is_kept_and_the_run_starts_afresh(release, job, command, tmp_path):
     (tmp_path / ".unfinished").mkdir()
-    torch.save({"identity": {"settings": {}, "ranks": 1}, "ranks": [{"step": 7}]}, tmp_path / CHECKPOINT)
+    earlier = {"identity": {"settings": {}, "ranks": 1}, "ranks": [{"step": 7}]}
+    with pytest.MonkeyPatch.context() as patch:
+        if release == "0.2":
+            # It held values of classes that are gone.
+            patch.setattr(prepare, "Prepared", type("Prepared", (), {"__module__": prepare.__name__}), raising=False)
+            earlier = {"format": 2, "ranks": [{"prepared": prepare.Prepared()}]}
+        torch.save(earlier, tmp_path / CHECKPOINT)
     before = (tmp_path / CHECKPOINT).read_bytes()
     with interrupted_after(1):
         assert "started afresh" in command(*job, "--out", tmp_path, "--resume").err

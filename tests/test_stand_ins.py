@@ -62,3 +62,13 @@ def test_a_dull_domain_passes_with_its_own_normalisation_and_not_with_one_out_of
     check_normalisation(classifier_of(module))
     with pytest.raises(stillhouse.InputError, match="normalisation"):
         check_normalisation(classifier_of(module, mean=0, std=1000))
+
+
+@pytest.mark.parametrize("method", ["feedback", "balanced"])
+def test_a_named_method_recentres_a_teacher_of_one_narrow_kind_unless_told_not_to(method, trained, tmp_path):
+    narrow = with_statistics_of(trained, (REAL - 0.5) / 2)
+    options = PREPROCESSING | {"method": method, "shrink": 1.5, "steps": 2}
+    usual = stillhouse.distill(narrow, out=tmp_path / "usual", **options).record
+    published = stillhouse.distill(narrow, recentre=False, out=tmp_path / "published", **options).record
+    assert (usual["images"]["recentred"], published["images"]["recentred"]) == (True, False)
+    assert (usual["images"]["synthesized"] == 0) == (method == "balanced")

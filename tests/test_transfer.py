@@ -26,6 +26,15 @@ def test_every_class_that_has_images_gets_k_of_its_own_or_four_of_each_that_it_h
     assert len(images.unique()) == sum(min(labels.count(label), k) for label in range(5))
 
 
+def test_a_short_class_is_topped_up_with_images_that_all_differ():
+    sets, images = ClassSets(2, 8), fused(10, (3, 16, 16))
+    sets.offer(images, torch.tensor([0] * 8 + [1] * 2))
+    offered = sets.variations(fused(32, (3, 16, 16)))
+    assert len(torch.cat([images, offered]).unique(dim=0)) == 42
+    sets.offer(offered, torch.ones(32).long())
+    assert sets.variations(offered) is None
+
+
 def test_the_balanced_set_carries_the_teachers_labels(teacher):
     images, labels, counts = arbitrary_set(teacher, 600, 12, torch.empty(0), 16, lambda _: False)
     assert torch.equal(teacher.logits(images, 16).argmax(1), labels)

@@ -6,6 +6,7 @@ Only the first rank runs this, and every rank takes part in the training that it
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -30,7 +31,7 @@ _MOST_ROUNDS, _MOST_TAUGHT, _MOST_MISSES, _SECOND_THOUGHTS = 4, 3, 8, 4
 # In points over the teacher's own risk: a student within this has nothing to gain from more work.
 _NEGLIGIBLE = 0.15
 # Where int8 throughout gains more, no float twin can be the faster.
-_TWINS_UNDER = 2.0
+_TWINS_UNDER, _ABOUT_AS_FAST = 2.0, 0.85
 # A start with this much risk knows next to nothing, and may then train better without the refit. A trial shows.
 _HOPELESS, _TRIAL_SHARE = 30.0, 0.12
 
@@ -245,10 +246,7 @@ class Search:
         student = self.students.student(plan, weights)
         student = replace(student, traits=replace(student.traits, trained=moved))
         at.carved.append(self._name(plan))
-        options = [student]
-        if student.int8 and self.goal.is_timed and self.students.int8_gain < _TWINS_UNDER:
-            options.append(self.students.float_twin(student))
-        for each in options:
+        for each in self._with_float_twin(student):
             candidate = self.pool.add(each, "taught" if weights else "carved")
             own_plan = self.students.carver.from_record(each.plan or {})
             speedup, risked = candidate.speedup, self._risk(candidate)
@@ -261,6 +259,15 @@ class Search:
         if isinstance(forecast.quota, SpeedQuota) and self._rank(at.start.speedup, 0)[0] and len(at.carved) <= 4:
             forecast.quota.fell_short(at.start.speedup or 1)
             forecast.confirmed, at.tries = {}, max(at.tries, 1)
+
+    def _with_float_twin(self, student: Student) -> Iterator[Student]:
+        """The twin is worth judging where it is about as fast, or where int8 does real harm."""
+        yield student
+        if student.int8 and self.goal.is_timed and self.students.int8_gain < _TWINS_UNDER:
+            twin = self.students.float_twin(student)
+            ours, theirs = (self.pool.speedup_of(each) or 0 for each in (twin, student))
+            if ours > _ABOUT_AS_FAST * theirs or self.at.learned.all_in_int8 > 4 * _NEGLIGIBLE:
+                yield twin
 
     def _task(self, start: Start) -> Task:
         at, budget, carver = self.at, self.context.budget, self.students.carver

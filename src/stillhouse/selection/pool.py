@@ -4,6 +4,8 @@ import json
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+import onnx
+
 from stillhouse.carving.students import Student
 from stillhouse.carving.timer import Timer
 from stillhouse.selection.candidates import Candidate, Origin
@@ -35,15 +37,19 @@ class Pool:
     def answer_of(self, student: Student) -> Answer:
         return partial(self.timer.target.logits, self.timer.target.file(student.graph, student.int8))
 
-    def add(self, student: Student, origin: Origin) -> Candidate:
-        target, speedups, plan = self.timer.target, self.entries.speedups, json.dumps(student.plan)
-        file = target.file(student.graph, student.int8)
-        # Other weights in the same graph take the same time, and noise must not choose among them.
+    def speedup_of(self, student: Student, file: onnx.ModelProto | None = None) -> float | None:
+        """Other weights in the same graph take the same time, and noise must not choose among them."""
+        speedups, plan = self.entries.speedups, json.dumps(student.plan)
         if self.goal.is_timed and plan not in speedups:
-            speedups[plan] = self.timer.of_file(file)
-        estimate = self.judge.estimate(partial(target.logits, file), student.traits)
+            speedups[plan] = self.timer.of_file(file or self.timer.target.file(student.graph, student.int8))
+        return speedups.get(plan)
+
+    def add(self, student: Student, origin: Origin) -> Candidate:
+        file = self.timer.target.file(student.graph, student.int8)
+        speedup = self.speedup_of(student, file)
+        estimate = self.judge.estimate(partial(self.timer.target.logits, file), student.traits)
         self.entries.students[len(self.candidates)] = student
-        self.candidates.append(Candidate(origin, student.cuts, speedups.get(plan), estimate))
+        self.candidates.append(Candidate(origin, student.cuts, speedup, estimate))
         self._release()
         return self.candidates[-1]
 
