@@ -1,9 +1,10 @@
 """Rebuild the estimate's calibration: make students good and bad, measure them, fit, and leave each domain out.
 
 python benchmarks/calibrate.py [TEACHER ...]    # measures these teachers again, by default all
-python benchmarks/calibrate.py --fit            # only the fit, from calibration-pairs.json
+python benchmarks/calibrate.py --fit            # only the signals and the fit
 
 The logits of each measurement stay in `work/calibration/`, so that other signals can be tried without measuring again.
+For a teacher that has none there, `calibration-pairs.json` stays as it is.
 """
 
 import argparse
@@ -13,15 +14,14 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import domains
-from calibration_fit import fit_and_publish
+from calibration_fit import JUDGING, MEASURED, fit_and_publish, update_pairs
 from field import rival_teacher, teacher_folder
-from jobs import CIFAR, DATA, JOBS, WORK
-from own_teachers import LEARNED, OWN, shuffled_images
+from jobs import JOBS, fashion_split
+from own_teachers import LEARNED, OWN, model_labels, shuffled_images
 from rival import read
 from stillhouse.carving.students import Traits
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
@@ -34,14 +34,11 @@ from stillhouse.selection.estimate import Estimate
 from stillhouse.selection.held_out import HeldOut
 from stillhouse.selection.judge import Answer, Judge
 from stillhouse.settings.presets import resolve_settings
-from stillhouse.stand_ins.arbitrary import fused
 from stillhouse.training.budget import Budget
 from stillhouse.training.ranks import Ranks
 
 # The losses that the search aims at in turn, and the work of a field job in forward passes.
 LADDER, WORK_OF_A_JOB = (2.0, 5.0, 12.0), 24_000
-# So many real images judge, as a third of 50 would. The others give the truth.
-JUDGING = 16
 Loaded = tuple[Any, dict[str, Any], Tensor]  # The teacher, its options, and real images.
 
 
@@ -65,8 +62,9 @@ def field(name: str) -> Callable[[], Loaded]:
     return load
 
 
-def archive(teacher: str, stated: dict[str, Any], file: Any) -> Callable[[], Loaded]:
-    return lambda: (teacher, stated, torch.from_numpy(np.load(file)["images"][:600]).permute(0, 3, 1, 2))
+def demo() -> Loaded:
+    job = JOBS["demo"]
+    return job.teacher, job.describe, torch.tensor(fashion_split("train")[0][:500]).permute(0, 3, 1, 2)
 
 
 def made_to_order(examples: Callable[[], domains.Examples], steps: int, outputs: str) -> Callable[[], Loaded]:
@@ -77,16 +75,11 @@ def made_to_order(examples: Callable[[], domains.Examples], steps: int, outputs:
     return load
 
 
-_DEMO, _RESNET20 = JOBS["demo"], CIFAR | {"weights": DATA / "cifar10-resnet20.safetensors"}
 _DOMAINS = {"solar": "Solar cells", "clothes": "Garments", "hands": "Hands", "tiles": "Tiles", "boards": "Boards"}
 _FIELD = ("solar", "hands", "hands-mobile", "tiles", "boards", *OWN)
-SUBJECTS = {
-    name: Subject(_DOMAINS[name.split("-")[0]], field(name), 160, LEARNED * (name in OWN))
-    for name in _FIELD
-}
+SUBJECTS = {name: Subject(_DOMAINS[name.split("-")[0]], field(name), 160, LEARNED * (name in OWN)) for name in _FIELD}
 SUBJECTS |= {
-    "resnet20": Subject("CIFAR-10", archive("builtin:cifar-resnet20", _RESNET20, DATA / "cifar10-test.npz")),
-    "demo": Subject("Fashion-MNIST", archive(_DEMO.teacher, _DEMO.describe, _DEMO.test)),
+    "demo": Subject("Fashion-MNIST", demo),
     "lines": Subject("Faint lines", made_to_order(lambda: domains.faint_lines, 200, "softmax")),
     "pairs": Subject("Several labels", made_to_order(domains.pairs_of_clothes, 700, "sigmoid")),
 }
@@ -102,13 +95,13 @@ def measure(name: str, subject: Subject) -> None:
     teacher, images = inputs.teacher, images[subject.learned :]
     batch, students, real = fitting_batch(teacher), [], images[JUDGING:]
     by_real = Judge(teacher, HeldOut("held-out-images", images[:JUDGING], JUDGING), batch)
-    real_views, probes = by_real.views[: 4 * JUDGING], fused(16, teacher.description.input_shape)
+    sets = {"real_views": by_real.views, "real": real}
 
     class Watched(Judge):
         def estimate(self, answer: Answer, traits: Traits, looks: float = 1) -> Estimate:
-            sets = {"views": self.views, "real_views": real_views, "real": real, "probes": probes}
-            logits = answer(torch.cat([*sets.values()])).split([*map(len, sets.values())])
-            students.append(dict(zip(sets, logits, strict=True)) | {"traits": asdict(traits)})
+            shown = sets | {"views": self.views}
+            logits = answer(torch.cat([*shown.values()])).split([*map(len, shown.values())])
+            students.append(dict(zip(shown, logits, strict=True)) | {"traits": asdict(traits)})
             return self.estimate_from(students[-1]["views"], traits, looks)
 
     schedule = plan_schedule(settings, teacher, batch, batch, WORK_OF_A_JOB)
@@ -116,18 +109,17 @@ def measure(name: str, subject: Subject) -> None:
     schedule = replace(schedule, work=schedule.work * 2 // 3, tries=2)
     context = Context(Budget(None, subject.steps, time.perf_counter()), Ranks(), hardware, Progress(quiet=True))
     found = find_students(inputs, schedule, context, judge_kind=Watched)
-    judge = found.pool.judge
-    measured = {"description": teacher.description, "held_out": judge.count, "source": judge.held_out.source}
-    measured |= {"kind": found.gathered.survey.kind.name, "in_doubt": bool(judge.doubts), "students": students}
+    measured = {"description": teacher.description, "kind": found.gathered.survey.kind.name, "students": students}
     measured |= {
-        "views": judge.truth,
-        "real_views": by_real.truth[: len(real_views)],
+        "views": found.pool.judge.truth,
+        "real_views": by_real.truth,
         "real": teacher.exact_logits(real, batch),
-        "probes": teacher.exact_logits(probes, batch),
     }
-    measured["pool"] = [(c.origin, c.cuts, c.speedup, c.estimate.signals) for c in found.pool.candidates]
-    (WORK / "calibration").mkdir(exist_ok=True)
-    torch.save(measured, WORK / "calibration" / f"{name}.pt")
+    measured["held_out"] = found.pool.judge.count
+    if name in OWN:
+        measured["labels"] = model_labels(OWN[name][1], shuffled_images(OWN[name][1])[LEARNED + JUDGING :])[0]
+    MEASURED.mkdir(exist_ok=True)
+    torch.save(measured, MEASURED / f"{name}.pt")
     print(name, measured["kind"], len(students), {k: round(v) for k, v in context.seconds.items()}, flush=True)
 
 
@@ -140,6 +132,7 @@ def main() -> None:
     for name in () if arguments.fit else arguments.teachers or SUBJECTS:
         measure(name, SUBJECTS[name])
     if not arguments.teachers:
+        update_pairs({name: subject.domain for name, subject in SUBJECTS.items()})
         fit_and_publish()
 
 

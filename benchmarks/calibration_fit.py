@@ -1,7 +1,128 @@
-from jobs import HERE
+"""Fits the estimate's calibration to pairs of signals and truth, and tests it with each domain left out in turn."""
 
-PAIRS = HERE / "calibration-pairs.json"
+import json
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.optimize import least_squares
+
+from jobs import HERE, WORK
+from stillhouse.models.logits import agreeing, expected_losses
+from stillhouse.selection.estimate import GOOD_UP_TO
+from stillhouse.selection.judge import REAL_COPIES
+from stillhouse.selection.rates import CALIBRATION_FILE, OFFSET, believed, centre, suggested, terms
+from stillhouse.selection.signals import circumstances, on_made_up_images, on_real_images, sources_of
+from stillhouse.settings.presets import DEFAULT_LOSS
+from tables import write_table
+
+MEASURED, PAIRS = WORK / "calibration", HERE / "calibration-pairs.json"
+# So many real images judge, as a third of 50 would. The others give the truth.
+JUDGING = 16
+TERMS = {
+    "synthesized": ("constant", "log moved", "moved", "trained", "fitted", "blind"),
+    "real": ("constant", "log moved", "moved"),
+}
+# In points. A student counts for half where its truth is this, since the choices that matter are among good ones.
+HALF_WEIGHT = {"loss": 6.0, "changed": 20.0}
+# What one changed answer adds to each rate, on average.
+EVENT = {"loss": 0.7, "changed": 1.0}
+Pair = dict[str, Any]
 
 
-def fit_and_publish():
-    pass
+def pairs_of(name: str, domain: str) -> list[Pair]:
+    measured, pairs = torch.load(MEASURED / f"{name}.pt", weights_only=False), {}
+    description, real = measured["description"], measured["real"]
+    # A teacher that learned 100 images is far too sure, so its labels set its temperature.
+    tempered = real
+    if "labels" in measured:
+        tempered = min(
+            (real / t for t in np.geomspace(1, 10, 31)), key=lambda x: F.cross_entropy(x, measured["labels"])
+        )
+    for student in measured["students"]:
+        made_up = on_made_up_images(student["views"], measured["views"], measured["held_out"], description)
+        made_up |= circumstances(student["traits"]["trained"], student["traits"]["fitted"], measured["kind"] == "blind")
+        views = student["real_views"], measured["real_views"], sources_of(JUDGING, REAL_COPIES)
+        by_real = on_real_images(*views, torch.full([JUDGING], 1 / JUDGING), description)
+        pair = {
+            "teacher": name,
+            "domain": domain,
+            "images": len(real),
+            "loss": round(100 * float(expected_losses(student["real"], tempered, description).mean()), 2),
+            "changed": round(100 * float((~agreeing(student["real"], real, description)).float().mean()), 2),
+            "synthesized": {key: round(value, 3) for key, value in made_up.items() if key != "error"},
+            "real": {"moved": round(by_real["moved"], 3)},
+        }
+        # The search measures some students twice: in PyTorch, and as a file.
+        pairs[pair["loss"], *(round(each, 2) for each in student["traits"].values())] = pair
+    return list(pairs.values())
+
+
+def update_pairs(domains: dict[str, str]) -> None:
+    fresh = {name: pairs_of(name, domain) for name, domain in domains.items() if (MEASURED / f"{name}.pt").exists()}
+    kept = [pair for pair in json.loads(PAIRS.read_text()) if pair["teacher"] in domains.keys() - fresh.keys()]
+    pairs = [*kept, *(pair for each in fresh.values() for pair in each)]
+    PAIRS.write_text("[\n" + ",\n".join(map(json.dumps, pairs)) + "\n]\n")
+
+
+def _shares(pairs: list[Pair], rate: str) -> np.ndarray:
+    """Each teacher counts alike, however many students it has."""
+    shares = np.array([1 / (1 + (pair[rate] / HALF_WEIGHT[rate]) ** 1.5) for pair in pairs])
+    counts = Counter(pair["teacher"] for pair in pairs)
+    shares /= [counts[pair["teacher"]] for pair in pairs]
+    return shares / shares.sum()
+
+
+def _weights(pairs: list[Pair], source: str, rate: str) -> dict[str, float]:
+    values = np.array([[terms(pair[source])[name] for name in TERMS[source]] for pair in pairs])
+    truth, roots = np.log(OFFSET + np.array([pair[rate] for pair in pairs])), np.sqrt(_shares(pairs, rate))
+    found = least_squares(lambda weights: roots * (centre(values @ weights) - truth), np.zeros(values.shape[1])).x
+    return dict(zip(TERMS[source], found.round(3).tolist(), strict=True))
+
+
+def _left_out(pairs: list[Pair], source: str, rate: str) -> np.ndarray:
+    """What each pair's signals suggest, by a fit that never saw its domain."""
+    domains = {pair["domain"] for pair in pairs}
+    fits = {each: _weights([pair for pair in pairs if pair["domain"] != each], source, rate) for each in domains}
+    return np.array([suggested(pair[source], {"weights": fits[pair["domain"]]}) for pair in pairs])
+
+
+def fitted(pairs: list[Pair], source: str, rate: str) -> dict[str, Any]:
+    """The spread is that on domains left out, less the noise of a truth that was measured on few images."""
+    guesses, shares = _left_out(pairs, source, rate), _shares(pairs, rate)
+    truth, images = (np.array([pair[key] for pair in pairs]) for key in (rate, "images"))
+    noise = 100 * EVENT[rate] * (np.exp(guesses) - OFFSET) / images / np.exp(2 * guesses)
+    variance = shares @ ((guesses - np.log(OFFSET + truth)) ** 2 - noise)
+    return {"weights": _weights(pairs, source, rate), "spread": round(float(np.sqrt(variance)), 3)}
+
+
+def _table(pairs: list[Pair], source: str, spread: float) -> list[list[str]]:
+    nothing = np.zeros(0)
+    ranges = [believed(guess, spread, nothing, nothing) for guess in _left_out(pairs, source, "loss")]
+    _, middle, likely, high = np.array(ranges).T
+    truth, domains = np.array([pair["loss"] for pair in pairs]), np.array([pair["domain"] for pair in pairs])
+
+    def row(title: str, among: np.ndarray) -> list[str]:
+        allowed, good = among & (likely <= DEFAULT_LOSS), among & (high <= GOOD_UP_TO)
+        return [
+            title,
+            str(among.sum()),
+            f"{np.mean(truth[among] <= high[among]):.0%}",
+            f"{np.sum(truth[good] > GOOD_UP_TO)} of {good.sum()}",
+            str(allowed.sum()),
+            f"{np.abs(middle - truth)[allowed].mean():.1f}" if allowed.any() else "",
+            f"{truth[allowed].max():.1f}" if allowed.any() else "",
+        ]
+
+    heads = ["Left out", "Students", "Under the high end", "Wrongly good", "Would ship", "Mean error", "Worst loss"]
+    return [heads, *(row(each, domains == each) for each in dict.fromkeys(domains)), row("Each in turn", domains != "")]
+
+
+def fit_and_publish() -> None:
+    pairs = json.loads(PAIRS.read_text())
+    calibration = {source: {rate: fitted(pairs, source, rate) for rate in EVENT} for source in TERMS}
+    CALIBRATION_FILE.write_text(json.dumps(calibration, indent=1) + "\n")
+    for source, fits in calibration.items():
+        write_table("estimate.md", source, _table(pairs, source, fits["loss"]["spread"]))

@@ -81,7 +81,7 @@ def student_for(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"student": options["student"] + "_sharing"} if is_sharing else options
 
 
-def _fashion_split(split: str) -> tuple[np.ndarray, np.ndarray]:
+def fashion_split(split: str) -> tuple[np.ndarray, np.ndarray]:
     script = runpy.run_path(str(HERE.parent / "scripts/train_teachers.py"))
     return script["read_split"](script["FASHION_MNIST"], split)
 
@@ -107,9 +107,9 @@ def prepare(job: Job) -> None:
         images = np.stack([Image.open(file).convert("RGB") for file in files])
         np.savez(job.test, images=images, labels=[int(file.name[:3]) for file in files])
     if (own := job.distil.get("images")) and not own.exists():
-        np.savez(own, images=_fashion_split("train")[0][:50])
+        np.savez(own, images=fashion_split("train")[0][:50])
     if job.test.name == "fashion-test.npz" and not job.test.exists():
-        images, labels = _fashion_split("t10k")
+        images, labels = fashion_split("t10k")
         np.savez_compressed(job.test, images=images, labels=labels)
 
 

@@ -38,14 +38,19 @@ def shuffled_images(job: str) -> list[Path]:
     return [files[index] for index in np.random.default_rng(0).permutation(len(files))]
 
 
+def model_labels(job: str, files: list[Path]) -> tuple[torch.Tensor, list[str]]:
+    """As the job's own teacher gives them, and the names of its classes."""
+    labeller = f"timm:{DATA}/field/{job}/teacher"
+    classes = list(stillhouse.inspect(labeller).description.class_names)
+    predictions = stillhouse.predict(labeller, files, quiet=True)
+    return torch.tensor([classes.index(each.top[0].label) for each in predictions]), classes
+
+
 def fine_tune(name: str) -> None:
     backbone, job, side, rate = OWN[name]
     torch.manual_seed(0)
-    files, labeller = shuffled_images(job)[:LEARNED], f"timm:{DATA}/field/{job}/teacher"
-    classes = list(stillhouse.inspect(labeller).description.class_names)
-    labels = torch.tensor(
-        [classes.index(each.top[0].label) for each in stillhouse.predict(labeller, files, quiet=True)]
-    )
+    files = shuffled_images(job)[:LEARNED]
+    labels, classes = model_labels(job, files)
     images, hardware = read(files, side), choose_hardware("cpu", "auto")
     sized = {"img_size": side} if backbone.startswith("vit") else {}
     model = timm.create_model(backbone, pretrained=True, num_classes=len(classes), **sized)

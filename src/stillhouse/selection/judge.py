@@ -16,14 +16,16 @@ from stillhouse.selection.check_images import exact_figure
 from stillhouse.selection.classes import by_class, even_weights, lost, untested
 from stillhouse.selection.estimate import Estimate, Figure, Loss, verdict_for
 from stillhouse.selection.held_out import HeldOut
-from stillhouse.selection.rates import Range, believed, centre, stored_calibration
-from stillhouse.selection.signals import signals_of
+from stillhouse.selection.rates import Range, believed, stored_calibration, suggested
+from stillhouse.selection.signals import Signals, circumstances, on_made_up_images, on_real_images, sources_of
 from stillhouse.stand_ins.teacher import Teacher
 
 # Images, in bytes, to a student's logits.
 Answer = Callable[[Tensor], Tensor]
 
 _VIEWS, _BLENDED, _MOST_VALUES = 128, 0.3, 2**25
+# Of real images, the first so many get so many further views each.
+_MOST_VARIED, REAL_COPIES = 32, 3
 _WIDER_IN_DOUBT = 1.25
 # Where the teacher is never sure, its probabilities understate what a changed answer costs.
 _LEAST_COST = 0.2
@@ -31,13 +33,21 @@ _USUAL_COST, _MOST_NAMED = 0.8, 5
 
 
 class Judge:
-    def __init__(self, teacher: Teacher, held_out: HeldOut, batch: int, doubts: Sequence[str] = ()) -> None:
-        """`doubts` say why made-up images are worse than usual. They widen the ranges."""
+    def __init__(
+        self, teacher: Teacher, held_out: HeldOut, batch: int, doubts: Sequence[str] = (), flatters: bool = False
+    ) -> None:
+        """`doubts` say why made-up images are worse than usual, and widen the ranges.
+
+        Such images `flatter` a student that learned from others that were made in the same way.
+        """
         self.held_out, self.description, self.doubts = held_out, teacher.description, list(doubts)
         self.is_real, self.count = held_out.source != "synthesized", len(held_out.images)
-        # Varied views steady the error of the logits. They never count as further images.
-        copies = min(_VIEWS, _MOST_VALUES // held_out.images[0].numel()) // self.count - 1
-        shuffled = [held_out.images.roll(copy * (self.count // 2 + 1), 0) / 255 for copy in range(copies)]
+        self._flatters, self._is_blind = flatters, not teacher.statistics
+        # Varied views steady the signals. They never count as further images.
+        self._varied = some = min(self.count, _MOST_VARIED) if self.is_real else self.count
+        copies = max(min(_VIEWS, _MOST_VALUES // held_out.images[0].numel()) // some - 1, 0)
+        self._sources = sources_of(some, min(copies, REAL_COPIES) if self.is_real else copies)
+        shuffled = (held_out.images[each] / 255 for each in self._sources.split(some)[1:])
         self.views = torch.cat([held_out.images, *(to_bytes(varied(each, _BLENDED)) for each in shuffled)])
         self.truth = teacher.exact_logits(self.views, batch)
         self._tested = slice(self.count if self.is_real else None)
@@ -55,9 +65,7 @@ class Judge:
         changed = (~agreeing(logits, self.truth, description)).float()[real]
         losses = expected_losses(logits, self.truth, description)[real]
         costs, plain = losses.maximum(_LEAST_COST * changed), torch.full_like(changed, 1 / self.count)
-        evenly = signals_of(logits, self.truth, even_weights(self.truth, description), traits, description)
-        uniform = torch.full([len(logits)], 1 / len(logits))
-        signals = signals_of(logits, self.truth, uniform, traits, description) if self.is_real else evenly
+        signals, evenly = self._signals(logits, traits)
 
         points, changes = self._range("loss", signals, costs, plain), self._range("changed", signals, changed, plain)
         weights = even_weights(self.truth[real], description) if self.is_real else plain
@@ -74,12 +82,24 @@ class Judge:
         source, doubts = self.held_out.source, gaps + self.doubts
         return Estimate(*figure, verdict, lost(rows), signals, source, self.count, doubts, rows, loss)
 
-    def _range(self, rate: str, signals: dict[str, float], costs: Tensor, weights: Tensor) -> Range:
+    def _signals(self, logits: Tensor, traits: Traits) -> tuple[Signals, Signals]:
+        """With each image counting alike, and with each class. Made-up images have no other shares than even ones."""
+        description, some = self.description, self._varied
+        if not self.is_real:
+            signals = on_made_up_images(logits, self.truth, some, description)
+            signals |= circumstances(traits.trained * self._flatters, traits.fitted * self._flatters, self._is_blind)
+            return signals, signals
+        ours, theirs = (torch.cat([each[:some], each[self.count :]]) for each in (logits, self.truth))
+        plain, even = torch.full([some], 1 / some), even_weights(theirs[:some], description)
+        signals, evenly = (on_real_images(ours, theirs, self._sources, each, description) for each in (plain, even))
+        return signals, evenly
+
+    def _range(self, rate: str, signals: Signals, costs: Tensor, weights: Tensor) -> Range:
         fit = stored_calibration()["real" if self.is_real else "synthesized"][rate]
         spread = fit["spread"] * (_WIDER_IN_DOUBT if self.doubts else 1)
         # The calibration's real images were a dozen or more. The error on fewer is less sure.
         spread = math.hypot(spread, math.sqrt(2 * max(1 / self.count - 1 / 12, 0)))
-        return believed(centre(signals, fit), spread, costs.double().numpy(), weights.double().numpy())
+        return believed(suggested(signals, fit), spread, costs.double().numpy(), weights.double().numpy())
 
     def _gaps(self) -> list[str]:
         truth, description = self.truth[self._tested], self.description

@@ -5,16 +5,17 @@ then update it by Bayes' rule: a few move it little, and a few hundred overrule 
 """
 
 import json
+import math
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import ndtr, xlog1py, xlogy
+from scipy.special import expit, ndtr, xlog1py, xlogy
 
 CALIBRATION_FILE = Path(__file__).with_name("calibration.json")
 # Rates are fitted as log(points + OFFSET), since no test set tells a tenth of a point from none.
-OFFSET = 0.3
+OFFSET = 0.5
 _EDGES = np.geomspace(OFFSET, 100 + OFFSET, 1201)
 _POINTS = (_EDGES[1:] + _EDGES[:-1]) / 2 - OFFSET
 # What a changed answer is taken to cost at least, when judging how much a count of them shows.
@@ -35,10 +36,19 @@ def stored_calibration() -> dict[str, Any]:
     return json.loads(CALIBRATION_FILE.read_bytes())
 
 
-def centre(signals: dict[str, float], fit: dict[str, Any]) -> float:
-    """The logarithm of the rate that the signals suggest: of a sum of harms, each with a fitted weight."""
-    harm = sum(weight * signals[name] for name, weight in fit["weights"].items())
-    return float(np.log(OFFSET + harm ** fit["power"]))
+def terms(signals: dict[str, float]) -> dict[str, float]:
+    """What the fitted weights multiply. The weight of a logarithm is a power."""
+    return signals | {"log moved": math.log(signals["moved"] + 1e-5), "constant": 1.0}
+
+
+def centre(weighted: Any) -> Any:
+    """From the weighted sum of the terms to the logarithm of the rate, which levels off at 100 points."""
+    return np.log(OFFSET + 100 * expit(weighted - np.log(100)))
+
+
+def suggested(signals: dict[str, float], fit: dict[str, Any]) -> float:
+    values = terms(signals)
+    return float(centre(sum(weight * values[name] for name, weight in fit["weights"].items())))
 
 
 def believed(middle: float, spread: float, costs: np.ndarray, weights: np.ndarray) -> Range:
