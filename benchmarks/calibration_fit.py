@@ -8,8 +8,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import least_squares
+from scipy.special import ndtri
 
 from jobs import HERE, WORK
+from stillhouse.carving.students import Traits
 from stillhouse.models.logits import agreeing, expected_losses
 from stillhouse.selection.estimate import GOOD_UP_TO
 from stillhouse.selection.judge import REAL_COPIES
@@ -21,29 +23,41 @@ from tables import write_table
 MEASURED, PAIRS = WORK / "calibration", HERE / "calibration-pairs.json"
 # So many real images judge, as a third of 50 would. The others give the truth.
 JUDGING = 16
+OF_TRAINING = ("taught", "trained")
 TERMS = {
-    "synthesized": ("constant", "log moved", "moved", "trained", "fitted", "blind"),
-    "real": ("constant", "log moved", "moved"),
+    "synthesized": ("constant", "log moved", "ruined", *OF_TRAINING, "fitted", "blind"),
+    "real": ("constant", "log moved", "log unsure", "fitted"),
 }
-# In points. A student counts for half where its truth is this, since the choices that matter are among good ones.
-HALF_WEIGHT = {"loss": 6.0, "changed": 20.0}
+# A student counts for half where `moved` is this, since the choices that matter are among good ones.
+HALF_WEIGHT = 8.0
 # What one changed answer adds to each rate, on average.
 EVENT = {"loss": 0.7, "changed": 1.0}
 Pair = dict[str, Any]
 
 
+def _temperature(measured: dict[str, Any]) -> float:
+    """A teacher that learned 100 images is far too sure. This makes its students' losses those against the labels."""
+    real, students = measured["real"], [each["real"] for each in measured["students"]]
+    right = torch.stack([(each.argmax(1) == measured["labels"]).float().mean() for each in (real, *students)])
+
+    def miss(temperature: float) -> float:
+        losses = [expected_losses(each, real / temperature, measured["description"]).mean() for each in students]
+        return float(F.l1_loss(torch.stack(losses), right[0] - right[1:]))
+
+    return min(np.geomspace(1, 10, 31).tolist(), key=miss)
+
+
+def _rounded(signals: dict[str, float]) -> dict[str, float]:
+    return {name: round(value, 3) for name, value in signals.items() if name != "error"}
+
+
 def pairs_of(name: str, domain: str) -> list[Pair]:
     measured, pairs = torch.load(MEASURED / f"{name}.pt", weights_only=False), {}
     description, real = measured["description"], measured["real"]
-    # A teacher that learned 100 images is far too sure, so its labels set its temperature.
-    tempered = real
-    if "labels" in measured:
-        tempered = min(
-            (real / t for t in np.geomspace(1, 10, 31)), key=lambda x: F.cross_entropy(x, measured["labels"])
-        )
+    tempered = real / _temperature(measured) if "labels" in measured else real
     for student in measured["students"]:
         made_up = on_made_up_images(student["views"], measured["views"], measured["held_out"], description)
-        made_up |= circumstances(student["traits"]["trained"], student["traits"]["fitted"], measured["kind"] == "blind")
+        made_up |= circumstances(Traits(**student["traits"]), made_up["moved"], measured["kind"] == "blind")
         views = student["real_views"], measured["real_views"], sources_of(JUDGING, REAL_COPIES)
         by_real = on_real_images(*views, torch.full([JUDGING], 1 / JUDGING), description)
         pair = {
@@ -52,8 +66,8 @@ def pairs_of(name: str, domain: str) -> list[Pair]:
             "images": len(real),
             "loss": round(100 * float(expected_losses(student["real"], tempered, description).mean()), 2),
             "changed": round(100 * float((~agreeing(student["real"], real, description)).float().mean()), 2),
-            "synthesized": {key: round(value, 3) for key, value in made_up.items() if key != "error"},
-            "real": {"moved": round(by_real["moved"], 3)},
+            "synthesized": _rounded(made_up),
+            "real": _rounded(by_real | {"fitted": made_up["fitted"]}),
         }
         # The search measures some students twice: in PyTorch, and as a file.
         pairs[pair["loss"], *(round(each, 2) for each in student["traits"].values())] = pair
@@ -67,19 +81,32 @@ def update_pairs(domains: dict[str, str]) -> None:
     PAIRS.write_text("[\n" + ",\n".join(map(json.dumps, pairs)) + "\n]\n")
 
 
-def _shares(pairs: list[Pair], rate: str) -> np.ndarray:
+def _shares(pairs: list[Pair], source: str) -> np.ndarray:
     """Each teacher counts alike, however many students it has."""
-    shares = np.array([1 / (1 + (pair[rate] / HALF_WEIGHT[rate]) ** 1.5) for pair in pairs])
+    shares = np.array([1 / (1 + pair[source]["moved"] / HALF_WEIGHT) for pair in pairs])
     counts = Counter(pair["teacher"] for pair in pairs)
     shares /= [counts[pair["teacher"]] for pair in pairs]
     return shares / shares.sum()
 
 
 def _weights(pairs: list[Pair], source: str, rate: str) -> dict[str, float]:
-    values = np.array([[terms(pair[source])[name] for name in TERMS[source]] for pair in pairs])
-    truth, roots = np.log(OFFSET + np.array([pair[rate] for pair in pairs])), np.sqrt(_shares(pairs, rate))
-    found = least_squares(lambda weights: roots * (centre(values @ weights) - truth), np.zeros(values.shape[1])).x
-    return dict(zip(TERMS[source], found.round(3).tolist(), strict=True))
+    names, teachers = TERMS[source], np.array([pair["teacher"] for pair in pairs])
+    values = np.array([[terms(pair[source])[name] for name in names] for pair in pairs])
+    truth, roots = np.log(OFFSET + np.array([pair[rate] for pair in pairs])), np.sqrt(_shares(pairs, source))
+
+    def solved(columns: np.ndarray, fixed: np.ndarray | float) -> np.ndarray:
+        def misses(weights: np.ndarray) -> np.ndarray:
+            # Far misses count by their size and not its square, so that the fit gives a median.
+            miss = centre(columns @ weights + fixed) - truth
+            return roots * miss / (miss**2 + 0.25) ** 0.25
+
+        return least_squares(misses, np.zeros(columns.shape[1])).x
+
+    # What training does is fitted among each teacher's own students, or it would merely tell the teachers apart.
+    weights = solved(np.hstack([values, teachers[:, None] == np.unique(teachers)]), 0.0)[: len(names)]
+    within = np.isin(names, OF_TRAINING)
+    weights[~within] = solved(values[:, ~within], values[:, within] @ weights[within])
+    return dict(zip(names, weights.round(3).tolist(), strict=True))
 
 
 def _left_out(pairs: list[Pair], source: str, rate: str) -> np.ndarray:
@@ -91,10 +118,12 @@ def _left_out(pairs: list[Pair], source: str, rate: str) -> np.ndarray:
 
 def fitted(pairs: list[Pair], source: str, rate: str) -> dict[str, Any]:
     """The spread is that on domains left out, less the noise of a truth that was measured on few images."""
-    guesses, shares = _left_out(pairs, source, rate), _shares(pairs, rate)
+    guesses, shares = _left_out(pairs, source, rate), _shares(pairs, source)
     truth, images = (np.array([pair[key] for pair in pairs]) for key in (rate, "images"))
     noise = 100 * EVENT[rate] * (np.exp(guesses) - OFFSET) / images / np.exp(2 * guesses)
-    variance = shares @ ((guesses - np.log(OFFSET + truth)) ** 2 - noise)
+    # From the miss that one student in five exceeds, since that is where the default target is decided.
+    miss = np.quantile(np.log(OFFSET + truth) - guesses, 0.8, weights=shares, method="inverted_cdf") / ndtri(0.8)
+    variance = miss**2 - shares @ noise
     return {"weights": _weights(pairs, source, rate), "spread": round(float(np.sqrt(variance)), 3)}
 
 

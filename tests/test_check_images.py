@@ -6,8 +6,9 @@ from scipy.stats import binom
 
 import stillhouse
 import teachers
-from conftest import PREPROCESSING, as_bytes, record_of
-from stillhouse.selection.check_images import exact_figure
+from conftest import PREPROCESSING, as_bytes, classifier_of, record_of
+from stillhouse.selection.check_images import exact_figure, read_check_images
+from stillhouse.stand_ins.own_images import OwnImages
 
 pytestmark = pytest.mark.usefixtures("clockless")
 
@@ -30,9 +31,11 @@ def test_each_end_of_the_interval_leaves_one_chance_in_twenty():
 def test_the_verdict_is_measured_on_them_and_they_are_never_trained_on(trained, check, tmp_path):
     options = PREPROCESSING | {"shrink": 4, "steps": 30, "save_images": True, "rescale": False}
     run = stillhouse.distill(trained, check_images=check, out=tmp_path / "with", **options)
-    scores = stillhouse.evaluate(run, np.load(check)["images"], teacher=trained, **PREPROCESSING)
+    description = classifier_of(trained).description
+    distinct = read_check_images(check, description, OwnImages([], description), None).images
+    scores = stillhouse.evaluate(run, distinct, teacher=trained, **PREPROCESSING)
     assert run.estimate.source == "check-images"
-    assert run.estimate.images == sum(row["images"] for row in run.estimate.classes) == 120
+    assert run.estimate.images == sum(row["images"] for row in run.estimate.classes) == len(distinct) > 110
     assert run.estimate.agreement == pytest.approx(scores.agreement, abs=0.06)
     assert run.loss == pytest.approx(scores.expected_loss, abs=0.02)
     without = stillhouse.distill(trained, out=tmp_path / "without", **options)
@@ -51,6 +54,7 @@ def test_too_few_images_for_the_target_are_refused_up_front(teacher_flags, check
     assert command("distill", *teacher_flags, *flags).refused("needs 321")
 
 
+@pytest.mark.usefixtures("clockless")
 def test_a_lower_target_gives_a_faster_student_and_each_is_met(trained, check, tmp_path):
     options = PREPROCESSING | {"check_images": check, "steps": 5, "int8": False}
     strict, loose = (

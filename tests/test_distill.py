@@ -147,7 +147,7 @@ def test_the_reports_command_and_the_plan_repeat_the_run_bit_for_bit(finished, f
 
 
 def test_a_time_budget_trains_and_an_earlier_run_is_a_teacher(finished, command, tmp_path):
-    outcome = command("distill", finished, "--shrink", 1.3, "--budget", "6s", "--out", tmp_path)
+    outcome = command("distill", finished, "--shrink", 6, "--budget", "10s", "--method", "balanced", "--out", tmp_path)
     assert outcome.status == 0, outcome.err
     assert "training" in outcome.err
     assert "left" in outcome.err

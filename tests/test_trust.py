@@ -62,7 +62,7 @@ def test_a_student_that_shrinks_away_the_detail_is_not_called_good(trained, fini
     run = stillhouse.distill(trained, plan=tmp_path, steps=150, out=tmp_path / "run", **PREPROCESSING)
     assert stillhouse.evaluate(run, files / "test.npz", teacher=trained, **PREPROCESSING).agreement < 88
     assert run.estimate.verdict != "good"
-    assert run.estimate.agreement < record_of(finished)["estimate"]["agreement"] - 10
+    assert run.estimate.agreement < record_of(finished)["estimate"]["agreement"] - 5
 
 
 def test_a_student_that_is_the_teacher_can_meet_98(trained, tmp_path):

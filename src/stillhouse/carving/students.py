@@ -21,12 +21,20 @@ class Traits:
 
     `reshaped` and `fitted` are the logarithms of how many times fewer MACs the cuts leave: those that keep the weights,
     and the others, whose `price` is the planner's. `trained` adds up how far each training moved it, from 0 to 1.
+    `before` is the judge's signal `moved` from before its last training. For a student that was carved from taught
+    weights, `taught` is the logarithm of how many times lower the teaching made that signal.
     """
 
     reshaped: float = 0.0
     fitted: float = 0.0
     price: float = 0.0
     trained: float = 0.0
+    before: float = 0.0
+    taught: float = 0.0
+
+    @property
+    def has_whole_layers(self) -> bool:
+        return self.fitted < 1e-9
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ _UNREACHABLE, _MOST_MENDED = 1e6, 0.2
 class Learned:
     """For the checkpoint. Training leaves the share `mended` of a smaller image's risk, and `recovered` of the rest.
 
-    `taught` has the weights that learned each image size, and how far they moved.
+    `taught` has the weights that learned each image size, with the traits of the student that had them.
     """
 
     mended: float
@@ -37,7 +37,7 @@ class Learned:
     per_price: dict[bool, float] = field(default_factory=lambda: {False: 3.0, True: 3.0})
     all_in_int8: float = 0.0
     reshaping_risks: dict[Reshaping, float] = field(default_factory=dict)
-    taught: dict[int, tuple[Weights, float]] = field(default_factory=dict)
+    taught: dict[int, tuple[Weights, Traits]] = field(default_factory=dict)
 
 
 class Prospect(NamedTuple):
@@ -102,9 +102,9 @@ class Forecast:
         if self.students.carver.is_fitted(plan):
             self.learned.recovered = share
 
-    def note_taught(self, plan: Plan, weights: Weights, moved: float) -> None:
+    def note_taught(self, plan: Plan, weights: Weights, traits: Traits) -> None:
         carver, learned = self.students.carver, self.learned
-        learned.taught[side_of(plan)] = weights, moved
+        learned.taught[side_of(plan)] = weights, traits
         if weights:
             risks = learned.reshaping_risks.items()
             learned.reshaping_risks = {each: r for each, r in risks if side_of(carver.plan_of(each)) != side_of(plan)}

@@ -6,13 +6,13 @@ Only the first rank runs this, and every rank takes part in the training that it
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from stillhouse.carving.carved import CarvedStudents
+from stillhouse.carving.carved import CarvedStudents, Weights
 from stillhouse.carving.quotas import SpeedQuota
-from stillhouse.carving.students import Student
+from stillhouse.carving.students import Student, Traits
 from stillhouse.cuts.protocol import Plan
 from stillhouse.cuts.quantise import Quantise
 from stillhouse.run.context import Context
@@ -21,6 +21,7 @@ from stillhouse.run.schedule import Schedule
 from stillhouse.run.train import Task, Trained, stint_for
 from stillhouse.selection.candidates import Candidate
 from stillhouse.selection.choosing import Rank, allowance, rank, risk
+from stillhouse.selection.estimate import Estimate
 from stillhouse.selection.pool import Pool
 from stillhouse.stand_ins.kinds import Kind
 from stillhouse.stand_ins.teacher import Teacher
@@ -43,6 +44,7 @@ class Start:
     student: Student
     plan: Plan
     speedup: float | None
+    estimate: Estimate
     risk: float
     hoped: float
 
@@ -75,8 +77,8 @@ class Search:
     ) -> None:
         self.students, self.teacher, self.pool, self.goal = students, teacher, pool, students.goal
         self.schedule, self.kind, self.trains, self.context = schedule, kind, trains, context
-        # Until a training has been measured: real images, or many, mend far more than a few made-up ones.
-        hopes = (0.8, 0.8) if kind.few and kind.name != "real" else (0.45, 0.4)
+        # Until a training has been measured: many images mend much, a few real ones less, and made-up ones little.
+        hopes = (0.45, 0.4) if not kind.few else (0.5, 0.7) if kind.name == "real" else (0.95, 1.0)
         self.at: Position = context.kept.setdefault("position", Position(Learned(*hopes), schedule.tries))
         self._make_forecast()
 
@@ -133,25 +135,30 @@ class Search:
         assert start is not None
         self.context.enter("choosing")
         if task.purpose == "teaching":
-            options = [task.student, *trained.students.values()]
-            risks = [self._risk_in_torch(each) for each in options]
+            untrained = self._estimate_in_torch(task.student)
+            taught = [_coming_from(untrained, each) for each in trained.students.values()]
+            options, estimates = [task.student, *taught], [untrained, *map(self._estimate_in_torch, taught)]
+            risks = [risk(each, self.goal) for each in estimates]
             self.forecast.note_trained(self.students.carver.only_reshaping(start.plan), risks[0], min(risks))
-            if self._note_taught(start.plan, options[risks.index(min(risks))]):
+            best = risks.index(min(risks))
+            if self._note_taught(start.plan, options[best], estimates[best]):
                 at.start, at.must_carve, at.tries = None, True, min(self.schedule.tries, 2)
                 if not self.goal.seeks_speed:
                     self._carve(start.plan)
                     at.tries = 0
             return
-        results = [(self._risk(self.pool.add(each, origin)), each) for origin, each in trained.students.items()]
-        risked, best = min([(start.risk, start.student), *results], key=lambda each: each[0])
+        students = {origin: _coming_from(start.estimate, each) for origin, each in trained.students.items()}
+        results = [(each, self.pool.add(each, origin).estimate) for origin, each in students.items()]
+        student, estimate = min([(start.student, start.estimate), *results], key=lambda each: risk(each[1], self.goal))
+        risked = risk(estimate, self.goal)
         if task.purpose == "trial" and at.on_trial:
             at.on_trial.pop()
-            at.start = replace(start, student=best, risk=risked, hoped=risked)
+            at.start = replace(start, student=student, estimate=estimate, risk=risked, hoped=risked)
             return
         if not self.goal.plan:
             self.forecast.note_trained(start.plan, start.risk, risked)
             if self.forecast.is_untaught(start.plan) and not self.students.carver.is_fitted(start.plan):
-                self._note_taught(start.plan, best)
+                self._note_taught(start.plan, student, estimate)
         self._end_round()
 
     @property
@@ -193,7 +200,20 @@ class Search:
     def _is_worth_training(self, start: Start) -> bool:
         has_nothing_to_learn = start.risk - self.forecast.floor - self.at.learned.all_in_int8 < _NEGLIGIBLE
         is_fixed = self.context.budget.steps and not self.goal.seeks_speed
-        return self._has_time_to_train() and (bool(is_fixed) or not has_nothing_to_learn)
+        is_whole = start.student.traits.has_whole_layers or self._may_teach(start)
+        could_win = is_whole or self.pool.judge.could_vouch_for_training(start.estimate)
+        return self._has_time_to_train() and (bool(is_fixed) or (could_win and not has_nothing_to_learn))
+
+    def _may_teach(self, start: Start) -> bool:
+        """Whether its image size is taught first, and the student then carved again."""
+        has_turns = len(self.at.learned.taught) < (1 if self.context.budget.steps else _MOST_TAUGHT) and self.kind.few
+        is_apt = self.forecast.is_untaught(start.plan) and self.students.carver.is_fitted(start.plan)
+        return has_turns and is_apt and self._has_room()
+
+    def _has_room(self) -> bool:
+        """For more than one training."""
+        budget = self.context.budget
+        return (budget.steps or math.inf) - self.context.step > 1 and budget.seconds_left > 4 * self.at.carving_seconds
 
     def _end_round(self) -> None:
         if self.goal.promised:
@@ -241,17 +261,15 @@ class Search:
 
     def _carve(self, plan: Plan) -> None:
         at, forecast, began = self.at, self.forecast, self.context.budget.elapsed
-        weights, moved = at.learned.taught.get(side_of(plan), ({}, 0.0))
         self.context.reseed("refit")
-        student = self.students.student(plan, weights)
-        student = replace(student, traits=replace(student.traits, trained=moved))
+        student = self._from_taught(self.students.student, plan)
         at.carved.append(self._name(plan))
         for each in self._with_float_twin(student):
-            candidate = self.pool.add(each, "taught" if weights else "carved")
+            candidate = self.pool.add(each, "taught" if each.traits.trained else "carved")
             own_plan = self.students.carver.from_record(each.plan or {})
-            speedup, risked = candidate.speedup, self._risk(candidate)
+            speedup, estimate, risked = candidate.speedup, candidate.estimate, self._risk(candidate)
             forecast.note_carved(own_plan, speedup, risked)
-            start = Start(each, own_plan, speedup, risked, forecast.after_training(own_plan, risked))
+            start = Start(each, own_plan, speedup, estimate, risked, forecast.after_training(own_plan, risked))
             if not at.start or self._rank(speedup, start.hoped) < self._rank(at.start.speedup, at.start.hoped):
                 at.start = start
         at.tries, at.carving_seconds = at.tries - 1, self.context.budget.elapsed - began
@@ -270,13 +288,11 @@ class Search:
                 yield twin
 
     def _task(self, start: Start) -> Task:
-        at, budget, carver = self.at, self.context.budget, self.students.carver
-        may_teach = len(at.learned.taught) < (1 if budget.steps else _MOST_TAUGHT) and self.kind.few
-        has_room = (budget.steps or math.inf) - self.context.step > 1 and budget.seconds_left > 4 * at.carving_seconds
-        if may_teach and has_room and self.forecast.is_untaught(start.plan) and carver.is_fitted(start.plan):
+        at = self.at
+        if self._may_teach(start):
             student, share = self.students.reshaped(start.plan, {}), 0.2 if self.goal.seeks_speed else 0.3
             return Task(student, stint_for(share, self.context), "teaching")
-        if at.on_trial is None and has_room and self._is_hopeless(start):
+        if at.on_trial is None and self._has_room() and self._is_hopeless(start):
             at.on_trial, at.tries = [self.students.student(start.plan, refits=False), start.student], 0
             self.pool.add(at.on_trial[0], "not refitted")
         if at.on_trial:
@@ -289,11 +305,12 @@ class Search:
         is_refitted = self.students.options.refit and self.students.carver.is_fitted(start.plan)
         return is_refitted and start.risk > _HOPELESS and not self.kind.few and not self.goal.seeks_speed
 
-    def _note_taught(self, plan: Plan, student: Student) -> bool:
+    def _note_taught(self, plan: Plan, student: Student, estimate: Estimate) -> bool:
         """Whether the student has weights to carve from that are better than the teacher's."""
         fits = student.graph.tensors.keys() == self.students.reshaped(plan, {}).graph.tensors.keys()
         weights = student.graph.tensors if fits and student.traits.trained else {}
-        self.forecast.note_taught(plan, weights, student.traits.trained if weights else 0.0)
+        traits = Traits(trained=student.traits.trained, taught=estimate.signals.get("taught", 0.0))
+        self.forecast.note_taught(plan, weights, traits if weights else Traits())
         return bool(weights)
 
     def _name(self, plan: Plan) -> str:
@@ -310,11 +327,19 @@ class Search:
         ranks = (rank(each.speedup, self._risk(each), self.goal, allowed) for each in self.pool.candidates)
         return min(ranks, default=(math.inf, 0, 0))
 
-    def _risk_of_reshaping(self, plan: Plan) -> float:
-        weights, moved = self.at.learned.taught.get(side_of(plan), ({}, 0.0))
-        student = self.students.reshaped(plan, weights)
-        return self._risk_in_torch(replace(student, traits=replace(student.traits, trained=moved)))
+    def _from_taught(self, build: Callable[[Plan, Weights], Student], plan: Plan) -> Student:
+        """From the weights that have learned the plan's image size, if there are any."""
+        weights, traits = self.at.learned.taught.get(side_of(plan), ({}, Traits()))
+        student = build(plan, weights)
+        return replace(student, traits=replace(student.traits, trained=traits.trained, taught=traits.taught))
 
-    def _risk_in_torch(self, student: Student) -> float:
+    def _risk_of_reshaping(self, plan: Plan) -> float:
+        return risk(self._estimate_in_torch(self._from_taught(self.students.reshaped, plan)), self.goal)
+
+    def _estimate_in_torch(self, student: Student) -> Estimate:
         answer = partial(self.teacher.with_graph(student.graph).logits, batch=self.schedule.batch)
-        return risk(self.pool.judge.estimate(lambda images: answer(images).cpu(), student.traits), self.goal)
+        return self.pool.judge.estimate(lambda images: answer(images).cpu(), student.traits)
+
+
+def _coming_from(start: Estimate, trained: Student) -> Student:
+    return replace(trained, traits=replace(trained.traits, before=max(trained.traits.before, start.signals["moved"])))

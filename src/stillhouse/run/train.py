@@ -109,7 +109,7 @@ class Training:
         return Trained(students, trainer.history)
 
     def _settings(self, student: Student) -> Settings:
-        return from_few_images(self.given, student.traits.fitted < 1e-9) if self.kind.few else self.given
+        return from_few_images(self.given, student.traits.has_whole_layers) if self.kind.few else self.given
 
     def _shortened(self, task: Task) -> Stint:
         sampler, stint = self.lessons.sampler, task.stint

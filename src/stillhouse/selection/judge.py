@@ -17,7 +17,7 @@ from stillhouse.selection.classes import by_class, even_weights, lost, untested
 from stillhouse.selection.estimate import Estimate, Figure, Loss, verdict_for
 from stillhouse.selection.held_out import HeldOut
 from stillhouse.selection.rates import Range, believed, stored_calibration, suggested
-from stillhouse.selection.signals import Signals, circumstances, on_made_up_images, on_real_images, sources_of
+from stillhouse.selection.signals import RUINED, Signals, circumstances, on_made_up_images, on_real_images, sources_of
 from stillhouse.stand_ins.teacher import Teacher
 
 # Images, in bytes, to a student's logits.
@@ -42,7 +42,7 @@ class Judge:
         """
         self.held_out, self.description, self.doubts = held_out, teacher.description, list(doubts)
         self.is_real, self.count = held_out.source != "synthesized", len(held_out.images)
-        self._flatters, self._is_blind = flatters, not teacher.statistics
+        self.flatters, self._is_blind = flatters and not self.is_real, not teacher.statistics
         # Varied views steady the signals. They never count as further images.
         self._varied = some = min(self.count, _MOST_VARIED) if self.is_real else self.count
         copies = max(min(_VIEWS, _MOST_VALUES // held_out.images[0].numel()) // some - 1, 0)
@@ -82,17 +82,21 @@ class Judge:
         source, doubts = self.held_out.source, gaps + self.doubts
         return Estimate(*figure, verdict, lost(rows), signals, source, self.count, doubts, rows, loss)
 
+    def could_vouch_for_training(self, start: Estimate) -> bool:
+        """Of a student with cut layers. Images that flatter it show a gain only where it began as a ruin."""
+        return not self.flatters or start.signals["changed"] > RUINED
+
     def _signals(self, logits: Tensor, traits: Traits) -> tuple[Signals, Signals]:
         """With each image counting alike, and with each class. Made-up images have no other shares than even ones."""
         description, some = self.description, self._varied
         if not self.is_real:
             signals = on_made_up_images(logits, self.truth, some, description)
-            signals |= circumstances(traits.trained * self._flatters, traits.fitted * self._flatters, self._is_blind)
+            signals |= circumstances(traits if self.flatters else Traits(), signals["moved"], self._is_blind)
             return signals, signals
         ours, theirs = (torch.cat([each[:some], each[self.count :]]) for each in (logits, self.truth))
         plain, even = torch.full([some], 1 / some), even_weights(theirs[:some], description)
         signals, evenly = (on_real_images(ours, theirs, self._sources, each, description) for each in (plain, even))
-        return signals, evenly
+        return signals | {"fitted": traits.fitted}, evenly | {"fitted": traits.fitted}
 
     def _range(self, rate: str, signals: Signals, costs: Tensor, weights: Tensor) -> Range:
         fit = stored_calibration()["real" if self.is_real else "synthesized"][rate]

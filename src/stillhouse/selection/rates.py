@@ -38,7 +38,8 @@ def stored_calibration() -> dict[str, Any]:
 
 def terms(signals: dict[str, float]) -> dict[str, float]:
     """What the fitted weights multiply. The weight of a logarithm is a power."""
-    return signals | {"log moved": math.log(signals["moved"] + 1e-5), "constant": 1.0}
+    derived = {"log moved": math.log(signals["moved"] + 1e-5), "ruined": (signals.get("changed", 0) / 100) ** 2}
+    return signals | derived | {"log unsure": math.log(signals.get("unsure", 0) + 2), "constant": 1.0}
 
 
 def centre(weighted: Any) -> Any:

@@ -1,13 +1,18 @@
 """The figures from which the calibration foretells a student's loss. They come from both models' logits on views."""
 
+import math
+
 import torch
 from torch import Tensor
 
+from stillhouse.carving.students import Traits
 from stillhouse.models.classifier import Description
-from stillhouse.models.logits import spread_errors
+from stillhouse.models.logits import agreeing, spread_errors
 from stillhouse.selection.classes import even_weights
 
 Signals = dict[str, float]
+# A student that changes this percentage of the answers on made-up images has little left for training to harm.
+RUINED = 30.0
 
 
 def sources_of(images: int, copies: int) -> Tensor:
@@ -23,8 +28,10 @@ def on_made_up_images(student: Tensor, teacher: Tensor, images: int, description
     weights = even_weights(teacher, description) / 2
     weights[:images] += even_weights(teacher[:images], description) / 2
     moved = _apart(description.probabilities(student), description.probabilities(teacher)).square()
+    changed = (~agreeing(student, teacher, description)).float()
     errors = spread_errors(student, teacher, description.multi_label)
-    return {"moved": 100 * float(moved @ weights), "error": float(errors @ weights)}
+    percentages = {"moved": 100 * float(moved @ weights), "changed": 100 * float(changed @ weights)}
+    return percentages | {"error": float(errors @ weights)}
 
 
 def on_real_images(
@@ -32,7 +39,8 @@ def on_real_images(
 ) -> Signals:
     """`moved` compares the mean answers over each image's views. `weights` are by image, and add up to 1.
 
-    The mean takes out what changes with every small shift, which costs no accuracy.
+    The mean takes out what changes with every small shift, which costs no accuracy. The same move costs less where the
+    teacher is `unsure` of the images themselves, which are the first views.
     """
 
     def by_image(values: Tensor) -> Tensor:
@@ -41,12 +49,18 @@ def on_real_images(
 
     moved = _apart(*(by_image(description.probabilities(each)) for each in (student, teacher)))
     errors = by_image(spread_errors(student, teacher, description.multi_label)[:, None])[:, 0]
-    return {"moved": 100 * float(moved @ weights), "error": float(errors @ weights)}
+    unsure = 1 - description.probabilities(teacher[: len(weights)]).amax(1).mean()
+    return {"moved": 100 * float(moved @ weights), "unsure": 100 * float(unsure), "error": float(errors @ weights)}
 
 
-def circumstances(trained: float, fitted: float, is_blind: bool) -> Signals:
-    """Made-up images flatter a student that was trained on their like or `fitted` to them. See `Traits`."""
-    return {"trained": min(trained, 1.0), "fitted": fitted, "blind": float(is_blind)}
+def circumstances(traits: Traits, moved: float, is_blind: bool) -> Signals:
+    """Made-up images flatter a student that learned from their like.
+
+    They overstate what it gained: with whole layers that is `taught`, and after other cuts it is `trained`.
+    """
+    gained = math.log(max(traits.before / max(moved, 1e-3), 1.0))
+    taught, trained = (traits.taught + gained, 0.0) if traits.has_whole_layers else (traits.taught, gained)
+    return {"taught": taught, "trained": trained, "fitted": traits.fitted, "blind": float(is_blind)}
 
 
 def _apart(first: Tensor, second: Tensor) -> Tensor:
