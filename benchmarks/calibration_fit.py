@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from stillhouse.carving.students import Traits
 from stillhouse.models.logits import agreeing, expected_losses
 from stillhouse.selection.estimate import GOOD_UP_TO
 from stillhouse.selection.judge import REAL_COPIES
-from stillhouse.selection.rates import CALIBRATION_FILE, OFFSET, believed, centre, suggested, terms
+from stillhouse.selection.rates import CALIBRATION_FILE, OFFSET, believed, by_the_fit, centre, suggested, terms
 from stillhouse.selection.signals import circumstances, on_made_up_images, on_real_images, sources_of
 from stillhouse.settings.presets import DEFAULT_LOSS
 from tables import write_table
@@ -109,16 +110,16 @@ def _weights(pairs: list[Pair], source: str, rate: str) -> dict[str, float]:
     return dict(zip(names, weights.round(3).tolist(), strict=True))
 
 
-def _left_out(pairs: list[Pair], source: str, rate: str) -> np.ndarray:
+def _left_out(pairs: list[Pair], source: str, rate: str, guess: Callable[..., float]) -> np.ndarray:
     """What each pair's signals suggest, by a fit that never saw its domain."""
     domains = {pair["domain"] for pair in pairs}
     fits = {each: _weights([pair for pair in pairs if pair["domain"] != each], source, rate) for each in domains}
-    return np.array([suggested(pair[source], {"weights": fits[pair["domain"]]}) for pair in pairs])
+    return np.array([guess(pair[source], fits[pair["domain"]]) for pair in pairs])
 
 
 def fitted(pairs: list[Pair], source: str, rate: str) -> dict[str, Any]:
     """The spread is that on domains left out, less the noise of a truth that was measured on few images."""
-    guesses, shares = _left_out(pairs, source, rate), _shares(pairs, source)
+    guesses, shares = _left_out(pairs, source, rate, by_the_fit), _shares(pairs, source)
     truth, images = (np.array([pair[key] for pair in pairs]) for key in (rate, "images"))
     noise = 100 * EVENT[rate] * (np.exp(guesses) - OFFSET) / images / np.exp(2 * guesses)
     # From the miss that one student in five exceeds, since that is where the default target is decided.
@@ -129,7 +130,7 @@ def fitted(pairs: list[Pair], source: str, rate: str) -> dict[str, Any]:
 
 def _table(pairs: list[Pair], source: str, spread: float) -> list[list[str]]:
     nothing = np.zeros(0)
-    ranges = [believed(guess, spread, nothing, nothing) for guess in _left_out(pairs, source, "loss")]
+    ranges = [believed(guess, spread, nothing, nothing) for guess in _left_out(pairs, source, "loss", suggested)]
     _, middle, likely, high = np.array(ranges).T
     truth, domains = np.array([pair["loss"] for pair in pairs]), np.array([pair["domain"] for pair in pairs])
 

@@ -20,6 +20,8 @@ from stillhouse.models.architectures import CifarResNet
 HERE = Path(__file__).resolve().parent
 WORK = HERE / "work"
 DATA = WORK / "data"
+# Of a field job's budget, however quick its teacher.
+LEAST_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ REFERENCE = Job(
     100_000,
     {"shrink": 3.1},
 )
+_MOBILE = DATA / "field/hands-mobile"
 DEMO = Job(demo.TEACHER, demo.TEACHER_OPTIONS, demo.TEST_IMAGES, 100_000, {"shrink": 2})
 
 
@@ -67,6 +70,7 @@ JOBS = {
     "vit": _imagenet("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", 20_000),
     "resnet50": _imagenet("hf:microsoft/resnet-50", 2_500),
     "mobilenet": _imagenet("timm:mobilenetv3_small_100.lamb_in1k", 30_000),
+    "mobile": Job(f"timm:{_MOBILE}/teacher", {}, _MOBILE / "test", 15_000, {"shrink": 1.7, "rescale": False}),
     "demo": DEMO,
     "demo-4": replace(DEMO, test=WORK / "mixup-test.npz", distil={"shrink": 4}),
     "demo-4-own": replace(DEMO, test=WORK / "mixup-test.npz", distil={"shrink": 4, "images": WORK / "fashion-50.npz"}),
@@ -118,7 +122,7 @@ def _plain_teacher(job: Job) -> torch.nn.Module:
     if kind == "timm":
         import timm
 
-        return timm.create_model(name, pretrained=True)
+        return timm.create_model(f"local-dir:{name}" if Path(name).is_dir() else name, pretrained=True)
     if kind == "hf":
         import transformers
 
@@ -133,9 +137,9 @@ def _plain_teacher(job: Job) -> torch.nn.Module:
 @torch.no_grad()
 def seconds_per_pass(job: Job) -> float:
     """The plain teacher's time for one image: eager, float32, channels-last, over ten seconds."""
-    shape = job.describe.get("input_shape", (3, 224, 224))
     module = _plain_teacher(job).eval().to(memory_format=torch.channels_last)
-    images = torch.randn(16 if shape[1] >= 224 else 64, *shape).contiguous(memory_format=torch.channels_last)
+    shape = job.describe.get("input_shape") or getattr(module, "pretrained_cfg", {}).get("input_size", (3, 224, 224))
+    images = torch.randn(16 if shape[1] > 100 else 64, *shape).contiguous(memory_format=torch.channels_last)
     module(images)
     began, seen = time.monotonic(), 0
     while time.monotonic() - began < 10:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 import stillhouse
-from jobs import DATA, HERE, JOBS, Job, prepare, student_for
+from jobs import HERE, JOBS, Job, prepare, student_for
 from stillhouse.settings.presets import FROM_SCRATCH, PRESETS
 from tables import write_table
 
@@ -35,13 +35,12 @@ class Trial:
     per_class: int
 
 
-_MOBILE = DATA / "field/hands-mobile"
 TRIALS = {
     "small": Trial("`small`", JOBS["small"], 128, {"auto": 1200, "feedback": 800, "balanced": 1600}, 1000),
     "resnet20": Trial("`resnet20`", JOBS["resnet20"], 128, {"auto": 600, "feedback": 400, "balanced": 800}, 500),
     "field": Trial(
         "`hands-mobile`",
-        Job(f"timm:{_MOBILE}/teacher", {}, _MOBILE / "test", 15_000, {"shrink": 1.7, "rescale": False}),
+        JOBS["mobile"],
         32,
         {"auto": 60, "feedback": 60, "balanced": 100},
         40,

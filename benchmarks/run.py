@@ -13,14 +13,13 @@ from typing import Any
 
 import stillhouse
 from baselines import BASELINES, run_baseline
-from jobs import JOBS, WORK, Job, alone, prepare, seconds_per_pass, student_for
+from jobs import JOBS, LEAST_SECONDS, WORK, Job, alone, prepare, seconds_per_pass, student_for
 from tables import estimate_of, publish, save_result
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "feedback": {"method": "feedback"},
     "balanced": {"method": "balanced"},
-    "no-refit": {"refit": False},
 }
 
 
@@ -59,7 +58,7 @@ def main() -> None:
         for passes in arguments.passes or [JOBS[name].passes]:
             for variant in [*arguments.variant, *(BASELINES if arguments.baselines else ())]:
                 for seed in arguments.seeds[: 1 if variant in BASELINES else None]:
-                    budget = round(passes * pass_seconds, 1)
+                    budget = round(max(passes * pass_seconds, LEAST_SECONDS * (name == "mobile")), 1)
                     if variant in BASELINES:
                         result = {"top1": alone(run_baseline, variant, budget, seed)}
                     else:

@@ -54,7 +54,6 @@ def test_too_few_images_for_the_target_are_refused_up_front(teacher_flags, check
     assert command("distill", *teacher_flags, *flags).refused("needs 321")
 
 
-@pytest.mark.usefixtures("clockless")
 def test_a_lower_target_gives_a_faster_student_and_each_is_met(trained, check, tmp_path):
     options = PREPROCESSING | {"check_images": check, "steps": 5, "int8": False}
     strict, loose = (

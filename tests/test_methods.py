@@ -81,7 +81,7 @@ def test_random_weights_get_their_own_recipe_and_what_the_user_gave_stays(record
 
 
 def test_a_hopeless_start_is_tried_with_and_without_the_refit(record):
-    rows = record(shrink=20, rescale=False, steps=20)["candidates"]
+    rows = record(shrink=20, rescale=False, steps=20, method="feedback")["candidates"]
     assert {"carved", "not refitted"} <= {row["origin"] for row in rows}
     assert [row["origin"] for row in rows].count("trained") == 3
 

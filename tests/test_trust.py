@@ -4,9 +4,11 @@ import copy
 import json
 from html.parser import HTMLParser
 
+import pytest
 import torch
 
 import stillhouse
+import teachers
 from conftest import HOSTILE_NAME, PREPROCESSING, TEACHERS, classifier_of, record_of
 from stillhouse.selection.classes import by_class, lost
 from stillhouse.selection.estimate import verdict_for
@@ -76,6 +78,16 @@ def test_a_teacher_with_one_answer_for_everything_never_gets_good(trained, tmp_p
     estimate = stillhouse.distill(module, shrink=1.01, steps=2, out=tmp_path, **PREPROCESSING).estimate
     assert estimate.verdict == "uncertain"
     assert "one answer" in estimate.doubts[0]
+
+
+@pytest.mark.usefixtures("clockless")
+def test_images_of_one_sure_class_do_not_let_the_default_cut_the_others_away(trained, files, tmp_path):
+    module = copy.deepcopy(trained)
+    module.head.bias.data[0] += 20
+    module.head.weight.data *= 10
+    images, classes = teachers.patterns(200, seed=6)
+    run = stillhouse.distill(module, check_images=images[classes == 0], steps=10, out=tmp_path, **PREPROCESSING)
+    assert stillhouse.evaluate(run, files / "test.npz", teacher=module, **PREPROCESSING).agreement > 96
 
 
 def test_the_report_shows_names_as_text_and_no_images_unasked(finished):

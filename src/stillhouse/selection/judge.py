@@ -103,7 +103,7 @@ class Judge:
         spread = fit["spread"] * (_WIDER_IN_DOUBT if self.doubts else 1)
         # The calibration's real images were a dozen or more. The error on fewer is less sure.
         spread = math.hypot(spread, math.sqrt(2 * max(1 / self.count - 1 / 12, 0)))
-        return believed(suggested(signals, fit), spread, costs.double().numpy(), weights.double().numpy())
+        return believed(suggested(signals, fit["weights"]), spread, costs.double().numpy(), weights.double().numpy())
 
     def _gaps(self) -> list[str]:
         truth, description = self.truth[self._tested], self.description

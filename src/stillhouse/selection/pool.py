@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
 import onnx
 
@@ -11,8 +12,15 @@ from stillhouse.carving.timer import Timer
 from stillhouse.selection.candidates import Candidate, Origin
 from stillhouse.selection.check_images import PROMISE_LOOKS
 from stillhouse.selection.choosing import choose, promise_tests, rank, risk
+from stillhouse.selection.estimate import Loss
 from stillhouse.selection.judge import Answer, Judge
 from stillhouse.settings.goal import Goal
+
+_OF_THE_TEACHER: dict[str, Any] = dict.fromkeys(("agreement", "low", "high"), 100.0) | {
+    "loss": Loss(0, 0, 0, 0),
+    "verdict": "good",
+    "doubts": [],
+}
 
 
 @dataclass
@@ -48,6 +56,8 @@ class Pool:
         file = self.timer.target.file(student.graph, student.int8)
         speedup = self.speedup_of(student, file)
         estimate = self.judge.estimate(partial(self.timer.target.logits, file), student.traits)
+        if origin == "uncut":
+            estimate = replace(estimate, **_OF_THE_TEACHER)
         self.entries.students[len(self.candidates)] = student
         self.candidates.append(Candidate(origin, student.cuts, speedup, estimate))
         self._release()

@@ -47,9 +47,14 @@ def centre(weighted: Any) -> Any:
     return np.log(OFFSET + 100 * expit(weighted - np.log(100)))
 
 
-def suggested(signals: dict[str, float], fit: dict[str, Any]) -> float:
+def by_the_fit(signals: dict[str, float], weights: dict[str, float]) -> float:
     values = terms(signals)
-    return float(centre(sum(weight * values[name] for name, weight in fit["weights"].items())))
+    return float(centre(sum(weight * values[name] for name, weight in weights.items())))
+
+
+def suggested(signals: dict[str, float], weights: dict[str, float]) -> float:
+    """The fit serves good students best. A ruined one is not believed to be far better than it looks."""
+    return max(by_the_fit(signals, weights), math.log(OFFSET + 100 * terms(signals)["ruined"]))
 
 
 def believed(middle: float, spread: float, costs: np.ndarray, weights: np.ndarray) -> Range:

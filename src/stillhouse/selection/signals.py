@@ -13,6 +13,8 @@ from stillhouse.selection.classes import even_weights
 Signals = dict[str, float]
 # A student that changes this percentage of the answers on made-up images has little left for training to harm.
 RUINED = 30.0
+# Of `moved`. Where the images reach several classes, it is nearly always more.
+_LEAST_FOR_AN_ERROR = 6.0
 
 
 def sources_of(images: int, copies: int) -> Tensor:
@@ -29,9 +31,8 @@ def on_made_up_images(student: Tensor, teacher: Tensor, images: int, description
     weights[:images] += even_weights(teacher[:images], description) / 2
     moved = _apart(description.probabilities(student), description.probabilities(teacher)).square()
     changed = (~agreeing(student, teacher, description)).float()
-    errors = spread_errors(student, teacher, description.multi_label)
-    percentages = {"moved": 100 * float(moved @ weights), "changed": 100 * float(changed @ weights)}
-    return percentages | {"error": float(errors @ weights)}
+    error = float(spread_errors(student, teacher, description.multi_label) @ weights)
+    return _moved(100 * float(moved @ weights), error) | {"changed": 100 * float(changed @ weights)}
 
 
 def on_real_images(
@@ -50,7 +51,7 @@ def on_real_images(
     moved = _apart(*(by_image(description.probabilities(each)) for each in (student, teacher)))
     errors = by_image(spread_errors(student, teacher, description.multi_label)[:, None])[:, 0]
     unsure = 1 - description.probabilities(teacher[: len(weights)]).amax(1).mean()
-    return {"moved": 100 * float(moved @ weights), "unsure": 100 * float(unsure), "error": float(errors @ weights)}
+    return _moved(100 * float(moved @ weights), float(errors @ weights)) | {"unsure": 100 * float(unsure)}
 
 
 def circumstances(traits: Traits, moved: float, is_blind: bool) -> Signals:
@@ -61,6 +62,11 @@ def circumstances(traits: Traits, moved: float, is_blind: bool) -> Signals:
     gained = math.log(max(traits.before / max(moved, 1e-3), 1.0))
     taught, trained = (traits.taught + gained, 0.0) if traits.has_whole_layers else (traits.taught, gained)
     return {"taught": taught, "trained": trained, "fitted": traits.fitted, "blind": float(is_blind)}
+
+
+def _moved(percent: float, error: float) -> Signals:
+    """Where the teacher is certain of one class on every image, harm shows only in the logits."""
+    return {"moved": max(percent, _LEAST_FOR_AN_ERROR * error), "error": error}
 
 
 def _apart(first: Tensor, second: Tensor) -> Tensor:
