@@ -26,7 +26,7 @@ MEASURED, PAIRS = WORK / "calibration", HERE / "calibration-pairs.json"
 JUDGING = 16
 OF_TRAINING = ("taught", "trained")
 TERMS = {
-    "synthesized": ("constant", "log moved", "ruined", *OF_TRAINING, "fitted", "blind"),
+    "synthesized": ("constant", "log moved", "ruined", *OF_TRAINING, "fitted", "far"),
     "real": ("constant", "log moved", "log unsure", "fitted"),
 }
 # A student counts for half where `moved` is this, since the choices that matter are among good ones.
@@ -58,7 +58,7 @@ def pairs_of(name: str, domain: str) -> list[Pair]:
     tempered = real / _temperature(measured) if "labels" in measured else real
     for student in measured["students"]:
         made_up = on_made_up_images(student["views"], measured["views"], measured["held_out"], description)
-        made_up |= circumstances(Traits(**student["traits"]), made_up["moved"], measured["kind"] == "blind")
+        made_up |= circumstances(Traits(**student["traits"]), made_up["moved"], measured["kind"] == "far")
         views = student["real_views"], measured["real_views"], sources_of(JUDGING, REAL_COPIES)
         by_real = on_real_images(*views, torch.full([JUDGING], 1 / JUDGING), description)
         pair = {

@@ -93,7 +93,8 @@ def _empty_pool(
     if held_out is None:
         held_out, doubts = preparation.made_to_judge()
     context.reseed("judge")
-    judge = last_word = judge_kind(inputs.teacher, held_out, schedule.batch, doubts, gathered.survey.kind.few)
+    flatters, is_far = gathered.survey.kind.few, gathered.survey.fitness in ("far", "dull")
+    judge = last_word = judge_kind(inputs.teacher, held_out, schedule.batch, doubts, flatters, is_far)
     if check and (inputs.goal.promised or len(check.images) > _MOST_STEERING):
         last_word = Judge(inputs.teacher, check, schedule.batch)
     entries = context.kept.setdefault("pool", Entries())

@@ -34,15 +34,22 @@ _USUAL_COST, _MOST_NAMED = 0.8, 5
 
 class Judge:
     def __init__(
-        self, teacher: Teacher, held_out: HeldOut, batch: int, doubts: Sequence[str] = (), flatters: bool = False
+        self,
+        teacher: Teacher,
+        held_out: HeldOut,
+        batch: int,
+        doubts: Sequence[str] = (),
+        flatters: bool = False,
+        is_far: bool = False,
     ) -> None:
         """`doubts` say why made-up images are worse than usual, and widen the ranges.
 
-        Such images `flatter` a student that learned from others that were made in the same way.
+        Such images `flatter` a student that learned from others that were made in the same way. `is_far` is
+        for a teacher whose statistics show that arbitrary images will not do.
         """
         self.held_out, self.description, self.doubts = held_out, teacher.description, list(doubts)
         self.is_real, self.count = held_out.source != "synthesized", len(held_out.images)
-        self.flatters, self._is_blind = flatters and not self.is_real, not teacher.statistics
+        self.flatters, self._is_far = flatters and not self.is_real, is_far
         # Varied views steady the signals. They never count as further images.
         self._varied = some = min(self.count, _MOST_VARIED) if self.is_real else self.count
         copies = max(min(_VIEWS, _MOST_VALUES // held_out.images[0].numel()) // some - 1, 0)
@@ -91,7 +98,7 @@ class Judge:
         description, some = self.description, self._varied
         if not self.is_real:
             signals = on_made_up_images(logits, self.truth, some, description)
-            signals |= circumstances(traits if self.flatters else Traits(), signals["moved"], self._is_blind)
+            signals |= circumstances(traits if self.flatters else Traits(), signals["moved"], self._is_far)
             return signals, signals
         ours, theirs = (torch.cat([each[:some], each[self.count :]]) for each in (logits, self.truth))
         plain, even = torch.full([some], 1 / some), even_weights(theirs[:some], description)

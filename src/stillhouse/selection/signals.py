@@ -54,14 +54,15 @@ def on_real_images(
     return _moved(100 * float(moved @ weights), float(errors @ weights)) | {"unsure": 100 * float(unsure)}
 
 
-def circumstances(traits: Traits, moved: float, is_blind: bool) -> Signals:
+def circumstances(traits: Traits, moved: float, is_far: bool) -> Signals:
     """Made-up images flatter a student that learned from their like.
 
-    They overstate what it gained: with whole layers that is `taught`, and after other cuts it is `trained`.
+    They overstate what it gained: with whole layers that is `taught`, and after other cuts it is `trained`. They
+    overstate a loss where arbitrary images are `far` from the teacher's data.
     """
     gained = math.log(max(traits.before / max(moved, 1e-3), 1.0))
     taught, trained = (traits.taught + gained, 0.0) if traits.has_whole_layers else (traits.taught, gained)
-    return {"taught": taught, "trained": trained, "fitted": traits.fitted, "blind": float(is_blind)}
+    return {"taught": taught, "trained": trained, "fitted": traits.fitted, "far": float(is_far)}
 
 
 def _moved(percent: float, error: float) -> Signals:
