@@ -107,7 +107,7 @@ class Judge:
 
     def _range(self, rate: str, signals: Signals, costs: Tensor, weights: Tensor) -> Range:
         fit = stored_calibration()["real" if self.is_real else "synthesized"][rate]
-        spread = fit["spread"] * (_WIDER_IN_DOUBT if self.doubts else 1)
+        spread = fit["spread"] * _WIDER_IN_DOUBT ** (bool(self.doubts) + bool(self._gaps()))
         # The calibration's real images were a dozen or more. The error on fewer is less sure.
         spread = math.hypot(spread, math.sqrt(2 * max(1 / self.count - 1 / 12, 0)))
         return believed(suggested(signals, fit["weights"]), spread, costs.double().numpy(), weights.double().numpy())

@@ -13,8 +13,8 @@ from stillhouse.selection.classes import even_weights
 Signals = dict[str, float]
 # A student that changes this percentage of the answers on made-up images has little left for training to harm.
 RUINED = 30.0
-# Of `moved`. Where the images reach several classes, it is nearly always more.
-_LEAST_FOR_AN_ERROR = 6.0
+# Of `moved`. Where the images reach several classes, it is usually more.
+_LEAST_FOR_AN_ERROR = 10.0
 
 
 def sources_of(images: int, copies: int) -> Tensor:
