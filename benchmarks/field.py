@@ -16,14 +16,13 @@ import timm
 import torch
 
 import stillhouse
-from jobs import DATA, LEAST_SECONDS, WORK, alone
+from jobs import DATA, LEAST_SECONDS, PASSES, WORK, alone
 from own_teachers import IMAGENET, OWN, copy_published, fine_tune
 from rival import Rival, read
 from tables import LINES, estimate_of, publish, rivals_best, save_result
 
 JOBS = ("solar", "clothes", "hands", "hands-mobile", "tiles", "boards", *OWN, *IMAGENET)
 OPENVINO_SPEEDS = {"solar": 6.0, "hands": 3.0}
-PASSES = 15_000
 
 
 def teacher_folder(name: str) -> Path:

@@ -20,8 +20,8 @@ from stillhouse.models.architectures import CifarResNet
 HERE = Path(__file__).resolve().parent
 WORK = HERE / "work"
 DATA = WORK / "data"
-# Of a field job's budget, however quick its teacher.
-LEAST_SECONDS = 120
+# A field job's budget, and the least that it gets however quick its teacher.
+PASSES, LEAST_SECONDS = 15_000, 120
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ JOBS = {
     "vit": _imagenet("timm:vit_tiny_patch16_224.augreg_in21k_ft_in1k", 20_000),
     "resnet50": _imagenet("hf:microsoft/resnet-50", 2_500),
     "mobilenet": _imagenet("timm:mobilenetv3_small_100.lamb_in1k", 30_000),
-    "mobile": Job(f"timm:{_MOBILE}/teacher", {}, _MOBILE / "test", 15_000, {"shrink": 1.7, "rescale": False}),
+    "mobile": Job(f"timm:{_MOBILE}/teacher", {}, _MOBILE / "test", PASSES, {"shrink": 1.7, "rescale": False}),
     "demo": DEMO,
     "demo-4": replace(DEMO, test=WORK / "mixup-test.npz", distil={"shrink": 4}),
     "demo-4-own": replace(DEMO, test=WORK / "mixup-test.npz", distil={"shrink": 4, "images": WORK / "fashion-50.npz"}),

@@ -1,6 +1,6 @@
 """What each part of `feedback` and `balanced` is worth: one change at a time, over three seeds.
 
-python benchmarks/parts.py small resnet20 field --workers 12
+python benchmarks/parts.py small resnet20 --workers 12
 
 Each method has a fixed number of steps, so that rows differ in one part and not in time. They are meant for a GPU.
 Runs that parts.json already has are not made again.
@@ -38,13 +38,6 @@ class Trial:
 TRIALS = {
     "small": Trial("`small`", JOBS["small"], 128, {"auto": 1200, "feedback": 800, "balanced": 1600}, 1000),
     "resnet20": Trial("`resnet20`", JOBS["resnet20"], 128, {"auto": 600, "feedback": 400, "balanced": 800}, 500),
-    "field": Trial(
-        "`hands-mobile`",
-        JOBS["mobile"],
-        32,
-        {"auto": 60, "feedback": 60, "balanced": 100},
-        40,
-    ),
 }
 # A method, and its change. "k" multiplies K.
 VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {

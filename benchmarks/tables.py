@@ -9,7 +9,7 @@ from filelock import FileLock
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
-from jobs import HERE, WORK
+from jobs import HERE, PASSES, WORK
 
 RESULTS, DOCS = HERE / "results.json", HERE.parent / "docs"
 MOST_LOST = 2.0
@@ -81,10 +81,10 @@ def _times_the_rival(run: Result) -> float:
 
 
 def _field_row(run: Result) -> list[str]:
-    loss = run["estimate"]["loss"]
+    loss, passes = run["estimate"]["loss"], f" ({run['passes']:,} passes)" * (run["passes"] != PASSES)
     return [
         f"`{run['job']}`",
-        f"{run['seconds']['until_last_step']:.0f} of {run['budget']}",
+        f"{run['seconds']['until_last_step']:.0f} of {run['budget']}" + passes,
         _speed_and_loss(rivals_best(run["rival"])),
         f"**{_speed_and_loss(run)}**",
         f"{_times_the_rival(run):.2f}",
@@ -117,9 +117,10 @@ def _headline_table(lines: list[list[Result]]) -> list[list[str]]:
 
 def _other_row(run: Result) -> list[str]:
     accuracies = [f"{run[key]:.2f}" if key in run else "" for key in ("teacher_top1", "start_top1")]
+    agreement = f"{run['agreement']:.1f}" if "agreement" in run else ""
     gains = [f"{run[key]:.2f}×" if key in run else "" for key in ("shrink", "speedup")]
     head = [f"`{run['job']}`", run["variant"], str(run["seed"]), f"{run['passes']:,} ({run['budget']:.0f} s)"]
-    return [*head, *accuracies, f"**{run['top1']:.2f}**", *gains]
+    return [*head, *accuracies, f"**{run['top1']:.2f}**", agreement, *gains]
 
 
 def publish() -> None:
@@ -130,7 +131,8 @@ def publish() -> None:
         write_table("benchmarks.md", line, _line_table(runs))
     if len(lines["no-options"]) == len(lines["50-images"]) == len(order):
         write_table("../README.md", "headline", _headline_table([lines["no-options"], lines["50-images"]]))
-    heads = ["Job", "Variant", "Seed", "Passes", "Teacher", "Before training", "Student", "Fewer MACs", "Faster"]
+    heads = ["Job", "Variant", "Seed", "Passes", "Teacher", "Before training", "Student"]
+    heads += ["Agreement", "Fewer MACs", "Faster"]
     write_table("benchmarks.md", "jobs", [heads, *(_other_row(run) for run in results if "rival" not in run)])
     if shown := [run for run in field if run["variant"] != "openvino"]:
         _plot(shown)
