@@ -77,8 +77,8 @@ class Search:
     ) -> None:
         self.students, self.teacher, self.pool, self.goal = students, teacher, pool, students.goal
         self.schedule, self.kind, self.trains, self.context = schedule, kind, trains, context
-        # Until a training has been measured: many images mend much, a few real ones less, and made-up ones little.
-        hopes = (0.45, 0.4) if not kind.few else (0.5, 0.7) if kind.name == "real" else (0.95, 1.0)
+        # Until a training has been measured. A few real images mend a smaller image well, and made-up ones hardly.
+        hopes = (0.45, 0.4) if not kind.few else (0.2, 0.7) if kind.name == "real" else (0.95, 1.0)
         self.at: Position = context.kept.setdefault("position", Position(Learned(*hopes), schedule.tries))
         self._make_forecast()
 
@@ -290,7 +290,7 @@ class Search:
     def _task(self, start: Start) -> Task:
         at = self.at
         if self._may_teach(start):
-            student, share = self.students.reshaped(start.plan, {}), 0.2 if self.goal.seeks_speed else 0.3
+            student, share = self.students.reshaped(start.plan, {}), 0.35 if self.kind.name == "real" else 0.2
             return Task(student, stint_for(share, self.context), "teaching")
         if at.on_trial is None and self._has_room() and self._is_hopeless(start):
             at.on_trial, at.tries = [self.students.student(start.plan, refits=False), start.student], 0
