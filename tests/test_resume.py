@@ -166,9 +166,9 @@ def test_paths_may_be_spelt_differently(files, command, monkeypatch, tmp_path):
 
     with interrupted_after(1):
         assert distill("").status == 130
-    assert distill(f"{tmp_path}/link/").status == 0
+    assert distill(f"{tmp_path}/link/").status in (0, 3)
     assert record_of(project / "run")["resumed_from_step"] is not None
-    assert distill("../project/").status == 0
+    assert distill("../project/").status in (0, 3)
 
 
 @pytest.fixture

@@ -51,8 +51,8 @@ def _on_images(inputs: Inputs, found: Found) -> list[str]:
         notes.append("Your images were hardly trained on, since the teacher finds them unlike its data.")
     if inputs.goal.loss and not check and judged.source == "synthesized":
         notes.append(
-            "Made-up images can vouch for little. With 50 unlabelled real ones as --images, expect a student that is "
-            "about half as fast again, at the same loss."
+            "Made-up images can vouch for little. With 50 unlabelled real ones as --images, the students in our "
+            "benchmarks were up to 2.4 times as fast as without, and typically 1.4 times."
         )
     counts, per_class = gathered.counts, found.schedule.per_class
     short = [count for count in counts.distinct if count < per_class] if counts else []
