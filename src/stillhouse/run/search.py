@@ -78,7 +78,9 @@ class Search:
         self.students, self.teacher, self.pool, self.goal = students, teacher, pool, students.goal
         self.schedule, self.kind, self.trains, self.context = schedule, kind, trains, context
         # Until a training has been measured. A few real images mend a smaller image well, and made-up ones hardly.
-        hopes = (0.45, 0.4) if not kind.few else (0.2, 0.7) if kind.name == "real" else (0.95, 1.0)
+        # Only a search for speed can afford a bold hope, since it may fall back on a milder student.
+        from_real_images = (0.2, 0.7) if self.goal.seeks_speed else (0.5, 0.4)
+        hopes = (0.45, 0.4) if not kind.few else from_real_images if kind.name == "real" else (0.95, 1.0)
         self.at: Position = context.kept.setdefault("position", Position(Learned(*hopes), schedule.tries))
         self._make_forecast()
 
