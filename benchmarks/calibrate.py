@@ -18,10 +18,10 @@ import torch
 from torch import Tensor
 
 import domains
-from calibration_fit import JUDGING, MEASURED, fit_and_publish, update_pairs
+from calibration_fit import JUDGING, MEASURED, STEERINGS, fit_and_publish, update_pairs
 from field import rival_teacher, teacher_folder
 from jobs import JOBS, fashion_split
-from own_teachers import LEARNED, OWN, model_labels, shuffled_images
+from own_teachers import LEARNED, OWN, job_of, model_labels, shuffled_images
 from rival import read
 from stillhouse.carving.students import Traits
 from stillhouse.graph.hardware import choose_hardware, keep_freed_memory
@@ -38,7 +38,7 @@ from stillhouse.training.budget import Budget
 from stillhouse.training.ranks import Ranks
 
 # The losses that the search aims at in turn, and the work of a field job in forward passes.
-LADDER, WORK_OF_A_JOB = (2.0, 5.0, 12.0), 24_000
+LADDERS, WORK_OF_A_JOB = {"made-up": (2.0, 5.0, 12.0), "real": (1.0, 2.5, 7.0)}, 24_000
 Loaded = tuple[Any, dict[str, Any], Tensor]  # The teacher, its options, and real images.
 
 
@@ -57,7 +57,7 @@ def field(name: str) -> Callable[[], Loaded]:
 
     def load() -> Loaded:
         side = json.loads((rival_teacher(name) / "config.json").read_text())["pretrained_cfg"]["input_size"][1]
-        return f"timm:{teacher_folder(name)}", {}, read(shuffled_images(OWN[name][1] if name in OWN else name), side)
+        return f"timm:{teacher_folder(name)}", {}, read(shuffled_images(job_of(name)), side)
 
     return load
 
@@ -76,7 +76,7 @@ def made_to_order(examples: Callable[[], domains.Examples], steps: int, outputs:
 
 
 _DOMAINS = {"solar": "Solar cells", "clothes": "Garments", "hands": "Hands", "tiles": "Tiles", "boards": "Boards"}
-_FIELD = ("solar", "hands", "hands-mobile", "tiles", "boards", *OWN)
+_FIELD = ("solar", "clothes", "hands", "hands-mobile", "tiles", "boards", *OWN)
 SUBJECTS = {name: Subject(_DOMAINS[name.split("-")[0]], field(name), 160, LEARNED * (name in OWN)) for name in _FIELD}
 SUBJECTS |= {
     "demo": Subject("Fashion-MNIST", demo),
@@ -85,13 +85,13 @@ SUBJECTS |= {
 }
 
 
-def measure(name: str, subject: Subject) -> None:
+def measure(name: str, subject: Subject, steering: str) -> None:
     """Runs the product's own search, with a judge that also puts every student to the real images."""
     torch.manual_seed(1)
     spec, stated, images = subject.load()
     settings, hardware = resolve_settings(stated | {"steps": subject.steps}), choose_hardware("cpu", "auto")
     opened = Opened(spec, settings)
-    inputs = opened.inputs(opened.goal(settings, ladder=LADDER), settings, hardware)
+    inputs = opened.inputs(opened.goal(settings, ladder=LADDERS[steering]), settings, hardware)
     teacher, images = inputs.teacher, images[subject.learned :]
     batch, students, real = fitting_batch(teacher), [], images[JUDGING:]
     by_real = Judge(teacher, HeldOut("held-out-images", images[:JUDGING], JUDGING), batch)
@@ -101,8 +101,12 @@ def measure(name: str, subject: Subject) -> None:
         def estimate(self, answer: Answer, traits: Traits, looks: float = 1) -> Estimate:
             shown = sets | {"views": self.views}
             logits = answer(torch.cat([*shown.values()])).split([*map(len, shown.values())])
-            students.append(dict(zip(shown, logits, strict=True)) | {"traits": asdict(traits)})
-            return self.estimate_from(students[-1]["views"], traits, looks)
+            answers = dict(zip(shown, logits, strict=True))
+            students.append(answers | {"traits": asdict(traits)})
+            estimate = self.estimate_from(answers["views"], traits, looks)
+            if steering == "real":
+                return replace(estimate, loss=by_real.estimate_from(answers["real_views"], traits).loss)
+            return estimate
 
     schedule = plan_schedule(settings, teacher, batch, batch, WORK_OF_A_JOB)
     # The images that judge are as in a real run. Fewer are made to train on.
@@ -119,7 +123,7 @@ def measure(name: str, subject: Subject) -> None:
     if name in OWN:
         measured["labels"] = model_labels(OWN[name][1], shuffled_images(OWN[name][1])[LEARNED + JUDGING :])[0]
     MEASURED.mkdir(exist_ok=True)
-    torch.save(measured, MEASURED / f"{name}.pt")
+    torch.save(measured, MEASURED / f"{name}.{steering}.pt")
     print(name, measured["kind"], len(students), {k: round(v) for k, v in context.seconds.items()}, flush=True)
 
 
@@ -130,7 +134,8 @@ def main() -> None:
     arguments = parser.parse_args()
     keep_freed_memory()
     for name in () if arguments.fit else arguments.teachers or SUBJECTS:
-        measure(name, SUBJECTS[name])
+        for steering in STEERINGS:
+            measure(name, SUBJECTS[name], steering)
     if not arguments.teachers:
         update_pairs({name: subject.domain for name, subject in SUBJECTS.items()})
         fit_and_publish()

@@ -17,13 +17,20 @@ from stillhouse.models.logits import agreeing, expected_losses
 from stillhouse.selection.estimate import GOOD_UP_TO
 from stillhouse.selection.judge import REAL_COPIES
 from stillhouse.selection.rates import CALIBRATION_FILE, OFFSET, believed, by_the_fit, centre, suggested, terms
-from stillhouse.selection.signals import circumstances, on_made_up_images, on_real_images, sources_of
+from stillhouse.selection.signals import (
+    circumstances,
+    on_made_up_images,
+    on_real_images,
+    sources_of,
+)
 from stillhouse.settings.presets import DEFAULT_LOSS
 from tables import write_table
 
 MEASURED, PAIRS = WORK / "calibration", HERE / "calibration-pairs.json"
 # So many real images judge, as a third of 50 would. The others give the truth.
 JUDGING = 16
+# Which images lead the search, and so decide what students there are.
+STEERINGS = ("made-up", "real")
 OF_TRAINING = ("taught", "trained")
 TERMS = {
     "synthesized": ("constant", "log moved", "ruined", *OF_TRAINING, "fitted", "far"),
@@ -52,8 +59,8 @@ def _rounded(signals: dict[str, float]) -> dict[str, float]:
     return {name: round(value, 3) for name, value in signals.items() if name != "error"}
 
 
-def pairs_of(name: str, domain: str) -> list[Pair]:
-    measured, pairs = torch.load(MEASURED / f"{name}.pt", weights_only=False), {}
+def pairs_of(name: str, steering: str, domain: str) -> list[Pair]:
+    measured, pairs = torch.load(MEASURED / f"{name}.{steering}.pt", weights_only=False), {}
     description, real = measured["description"], measured["real"]
     tempered = real / _temperature(measured) if "labels" in measured else real
     for student in measured["students"]:
@@ -63,6 +70,7 @@ def pairs_of(name: str, domain: str) -> list[Pair]:
         by_real = on_real_images(*views, torch.full([JUDGING], 1 / JUDGING), description)
         pair = {
             "teacher": name,
+            "steering": steering,
             "domain": domain,
             "images": len(real),
             "loss": round(100 * float(expected_losses(student["real"], tempered, description).mean()), 2),
@@ -76,8 +84,12 @@ def pairs_of(name: str, domain: str) -> list[Pair]:
 
 
 def update_pairs(domains: dict[str, str]) -> None:
-    fresh = {name: pairs_of(name, domain) for name, domain in domains.items() if (MEASURED / f"{name}.pt").exists()}
-    kept = [pair for pair in json.loads(PAIRS.read_text()) if pair["teacher"] in domains.keys() - fresh.keys()]
+    runs = {(name, steering) for name in domains for steering in STEERINGS}
+    measured = sorted(run for run in runs if (MEASURED / "{}.{}.pt".format(*run)).exists())
+    fresh = {run: pairs_of(*run, domains[run[0]]) for run in measured}
+    kept = [
+        pair for pair in json.loads(PAIRS.read_text()) if (pair["teacher"], pair["steering"]) in runs - fresh.keys()
+    ]
     pairs = [*kept, *(pair for each in fresh.values() for pair in each)]
     PAIRS.write_text("[\n" + ",\n".join(map(json.dumps, pairs)) + "\n]\n")
 

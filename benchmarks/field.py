@@ -17,7 +17,7 @@ import torch
 
 import stillhouse
 from jobs import DATA, LEAST_SECONDS, PASSES, WORK, alone
-from own_teachers import IMAGENET, OWN, copy_published, fine_tune
+from own_teachers import IMAGENET, OWN, copy_published, fine_tune, job_of
 from rival import Rival, read
 from tables import LINES, estimate_of, publish, rivals_best, save_result
 
@@ -32,7 +32,7 @@ def teacher_folder(name: str) -> Path:
 def images_folder(name: str) -> Path:
     if name in IMAGENET:
         return WORK / "field/imagenet"
-    return DATA / "field" / (OWN[name][1] if name in OWN else name)
+    return DATA / "field" / job_of(name)
 
 
 def rival_teacher(name: str) -> Path:

@@ -32,6 +32,11 @@ IMAGENET = {"imagenet-resnet34": "resnet34.a1_in1k", "imagenet-vit": "vit_tiny_p
 BATCH, STEPS, LEARNED = 20, 120, 100
 
 
+def job_of(teacher: str) -> str:
+    """The field job whose images it reads."""
+    return OWN[teacher][1] if teacher in OWN else teacher
+
+
 def shuffled_images(job: str) -> list[Path]:
     """A job's unlabelled images. These teachers learn the first `LEARNED`, and never see the others."""
     files = sorted((DATA / "field" / job / "unlabelled").glob("*.jpg"))

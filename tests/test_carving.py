@@ -158,7 +158,7 @@ def test_factoring_keeps_a_layer_of_low_rank_and_costs_what_was_planned(geometry
     offer = carver.best(Route((), False), 0.0, quotas.MACS)
     draft = carver.draft(offer.plan)
     assert count_macs(draft.without_refit(shapes_only=True)) == offer.cost < count_macs(graph)
-    for factored in (draft.without_refit(), refit(draft, to_bytes(images), ())):
+    for factored in (draft.without_refit(), refit(draft, to_bytes(images), (), 16)):
         torch.testing.assert_close(Network(factored)(images), Network(graph)(images), atol=1e-3, rtol=1e-3)
 
 

@@ -97,7 +97,7 @@ class CarvedStudents:
         draft = carver.draft(plan, self.recentring.applied(base.graph) if taught else None)
         graph, price = draft.without_refit(shapes_only=refits), carver.fitted_price(plan)
         shared = self.wanted if options.share else sharing.whole_layers(self.wanted, graph, self.teacher)
-        graph = refit(draft, self.images, shared) if refits and carver.is_fitted(plan) else graph
+        graph = refit(draft, self.images, shared, self.batch) if refits and carver.is_fitted(plan) else graph
         if options.int8 and not self.goal.is_timed and Quantise.key not in plan:
             plan = plan | {Quantise.key: self._safe_layers(graph)}
             draft = replace(draft, int8=frozenset(plan[Quantise.key]))

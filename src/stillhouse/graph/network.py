@@ -1,6 +1,6 @@
 """Runs a graph as an `nn.Module`."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -13,7 +13,7 @@ from stillhouse.graph.operators import LAYERS, resolve
 from stillhouse.graph.structure import INPUT, Graph, Node, PerImage, Ref, map_leaves
 
 
-def evaluate_node(node: Node, values: dict[str, Tensor], batch: int, **overrides: Any) -> Tensor:
+def evaluate_node(node: Node, values: Mapping[str, Tensor], batch: int, **overrides: Any) -> Tensor:
     def concrete(leaf: Any) -> Any:
         if isinstance(leaf, Ref):
             return values[leaf.name]

@@ -22,7 +22,7 @@ from stillhouse.selection.judge import Judge
 
 # A plan aims this far inside an allowance, and gains at least this much.
 _AIM, _LEAST_GAIN = 0.9, 1.1
-_UNREACHABLE, _MOST_MENDED = 1e6, 0.2
+_UNREACHABLE, _MOST_MENDED = 1e6, 0.15
 
 
 @dataclass
@@ -54,11 +54,15 @@ def side_of(plan: Plan) -> int:
     return plan.get(Rescale.key, {}).get(INPUT, 0)
 
 
+def only_the_size(plan: Plan) -> Plan:
+    return {Rescale.key: plan[Rescale.key]} if side_of(plan) else {}
+
+
 class Forecast:
     def __init__(self, students: CarvedStudents, judge: Judge, measure: Callable[..., float], learned: Learned) -> None:
         """`measure` gives the risk of a float student quickly."""
         self.students, self.goal, self.measure, self.learned = students, students.goal, measure, learned
-        self.floor = risk(judge.estimate_from(judge.truth, Traits()), self.goal)
+        self.floor = risk(judge.of_the_teacher(), self.goal)
         self.quota, self.will_train = students.quota(), True
         self.confirmed: dict[Route, PricedPlan] = {}
         self.barred: set[Route] = set()
@@ -129,13 +133,19 @@ class Forecast:
         return self._parts_of(self.route_of(plan))
 
     def _parts_of(self, route: Route) -> tuple[float, float]:
-        """The risk that no training changes, and that of the smaller image and fewer tokens."""
-        carver, risks = self.students.carver, self.learned.reshaping_risks
-        if route.reshaping not in risks:
-            plan = carver.plan_of(route.reshaping)
-            risks[route.reshaping] = max(self.measure(plan) - self.floor, 0.0) if plan else 0.0
+        """The risk that training hardly changes, which includes that of fewer tokens, and that of the smaller image."""
+        carver = self.students.carver
+        size_alone = carver.reshaping_of(only_the_size(carver.plan_of(route.reshaping)))
+        whole, of_size = self._reshaping_risk(route.reshaping), self._reshaping_risk(size_alone)
         share = self._free_price(route) / max(carver.price_of(carver.all_in_int8()), 1e-9) if route.int8 else 0.0
-        return self.floor + share * self.learned.all_in_int8, risks[route.reshaping]
+        return self.floor + share * self.learned.all_in_int8 + max(whole - of_size, 0.0), min(whole, of_size)
+
+    def _reshaping_risk(self, reshaping: Reshaping) -> float:
+        risks = self.learned.reshaping_risks
+        if reshaping not in risks:
+            plan = self.students.carver.plan_of(reshaping)
+            risks[reshaping] = max(self.measure(plan) - self.floor, 0.0) if plan else 0.0
+        return risks[reshaping]
 
     def _rank(self, prospect: Prospect, allowed: float | None) -> Rank:
         return rank(prospect.speedup, prospect.risk, self.goal, allowed)

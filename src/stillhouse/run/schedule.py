@@ -24,9 +24,9 @@ FEWEST_STEPS, _FEWEST_READ = 20, 256
 _BYTES_A_VALUE = 16
 _MOST_BALANCED_BYTES = 1 << 30
 # Long rounds of synthesis: the cost of a step for one image, and the share of the work for those that judge.
-_LONG_COST, _JUDGING_SHARE = 4.0, 0.13
+_LONG_COST, _JUDGING_SHARE = 4.0, 0.18
 USUAL_LONG_STEPS, _MOST_LONG_ROUNDS = 42, 12
-_PREVIEW_WORK, _MOST_CARVING = 3000, 512
+_PREVIEW_WORK, _MOST_CARVING = 2200, 512
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def long_rounds(schedule: Schedule, share: float) -> int:
 def preview_schedule(settings: Settings, teacher: Teacher) -> Schedule:
     batch = min(fitting_batch(teacher), 16)
     schedule = plan_schedule(settings, teacher, batch, batch, _PREVIEW_WORK)
-    return replace(schedule, warm_rounds=1, tries=1, long_batch=min(schedule.long_batch, 8))
+    return replace(schedule, warm_rounds=1, tries=1, long_batch=min(schedule.long_batch, 8), work=_PREVIEW_WORK / 2)
 
 
 def schedule_for(settings: Settings, teacher: Teacher, budget: Budget, batches: tuple[int, int] | None) -> Schedule:
@@ -119,8 +119,8 @@ def plan_schedule(settings: Settings, teacher: Teacher, batch: int, synthesis_ba
         per_class=per_class,
         warm_rounds=warm_rounds,
         student_steps=settings.student_steps or max(round(steps / max(rounds * (1 - _WARM), 1)), 1),
-        carving_images=_between(min(4 * batch, 32), work / 400, min((8 if batch >= 32 else 4) * batch, _MOST_CARVING)),
-        priced_images=_between(min(2 * batch, 16), work / 900, min(4 * batch, _MOST_CARVING // 2)),
+        carving_images=_between(min(4 * batch, 32), work / 50, min(64 * batch, _MOST_CARVING)),
+        priced_images=_between(min(2 * batch, 16), work / 250, min(16 * batch, _MOST_CARVING // 2)),
         tries=_between(1, work / 12000 + 1, 3),
         # A GPU takes hardly longer for many images than for few.
         long_batch=max(batch // 2, 2) if teacher.hardware.is_gpu else min(batch, 16),

@@ -1,24 +1,23 @@
 """Fills the pool: carves the most promising students, and asks for the training of the best.
 
 It goes in rounds. Each carves a student or a few, may teach an image size and carve from that, and then trains one.
+In an open search for speed every second round is plain: it only carves, and closes in on the allowed risk.
 Only the first rank runs this, and every rank takes part in the training that it asks for.
 """
 
-import json
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
 
-from stillhouse.carving.carved import CarvedStudents, Weights
+from stillhouse.carving.carved import CarvedStudents
 from stillhouse.carving.quotas import SpeedQuota
-from stillhouse.carving.students import Student, Traits
+from stillhouse.carving.students import Student
 from stillhouse.cuts.protocol import Plan
 from stillhouse.cuts.quantise import Quantise
 from stillhouse.run.context import Context
-from stillhouse.run.forecast import Forecast, Learned, side_of
+from stillhouse.run.forecast import Forecast, Learned, only_the_size
 from stillhouse.run.schedule import Schedule
 from stillhouse.run.train import Task, Trained, stint_for
+from stillhouse.run.workshop import Workshop
 from stillhouse.selection.candidates import Candidate
 from stillhouse.selection.choosing import Rank, allowance, rank, risk
 from stillhouse.selection.estimate import Estimate
@@ -28,11 +27,11 @@ from stillhouse.stand_ins.teacher import Teacher
 
 # For a promise, each round's risk as a share of the changed answers that the goal allows. No check image steers them.
 _PROMISE_RUNGS = (0.05, 0.13, 0.24, 0.4, 0.65, 1.0, 1.6, 2.6)
-_MOST_ROUNDS, _MOST_TAUGHT, _MOST_MISSES, _SECOND_THOUGHTS = 4, 3, 8, 4
+_OPEN_ROUNDS, _PLAIN_TRIES, _MOST_TAUGHT, _MOST_MISSES, _SECOND_THOUGHTS = 7, 4, 3, 8, 4
 # In points over the teacher's own risk: a student within this has nothing to gain from more work.
 _NEGLIGIBLE = 0.15
-# Where int8 throughout gains more, no float twin can be the faster.
-_TWINS_UNDER, _ABOUT_AS_FAST = 2.0, 0.85
+# Forecasts are rough, so a student gets its chance if this share of its risk would do.
+_DOUBT = 0.8
 # A start with this much risk knows next to nothing, and may then train better without the refit. A trial shows.
 _HOPELESS, _TRIAL_SHARE = 30.0, 0.12
 
@@ -75,17 +74,19 @@ class Search:
         trains: bool,
         context: Context,
     ) -> None:
-        self.students, self.teacher, self.pool, self.goal = students, teacher, pool, students.goal
+        self.students, self.pool, self.goal = students, pool, students.goal
         self.schedule, self.kind, self.trains, self.context = schedule, kind, trains, context
         # Until a training has been measured. A few real images mend a smaller image well, and made-up ones hardly.
         # Only a search for speed can afford a bold hope, since it may fall back on a milder student.
         from_real_images = (0.2, 0.7) if self.goal.seeks_speed else (0.5, 0.4)
         hopes = (0.45, 0.4) if not kind.few else from_real_images if kind.name == "real" else (0.95, 1.0)
-        self.at: Position = context.kept.setdefault("position", Position(Learned(*hopes), schedule.tries))
+        tries = _PLAIN_TRIES if self._is_open else schedule.tries
+        self.at: Position = context.kept.setdefault("position", Position(Learned(*hopes), tries))
+        self.workshop = Workshop(students, teacher, pool, self.at.learned, schedule.batch)
         self._make_forecast()
 
     def _make_forecast(self) -> None:
-        self.forecast = Forecast(self.students, self.pool.judge, self._risk_of_reshaping, self.at.learned)
+        self.forecast = Forecast(self.students, self.pool.judge, self.workshop.risk_of_reshaping, self.at.learned)
 
     def add_simple_ways(self) -> None:
         if not self.at.has_simple_ways and self.goal.is_timed:
@@ -118,12 +119,12 @@ class Search:
         at = self.at
         while not self._is_over():
             self.context.enter("carving")
-            self.forecast.will_train = self._has_time_to_train()
+            self.forecast.will_train = self._may_train()
             if at.tries > 0 and not self._is_pressed() and (plan := self._worth_carving()) is not None:
                 self._carve(plan)
             elif at.start and self._is_worth_training(at.start):
                 return self._task(at.start)
-            elif at.start or self._rungs:
+            elif at.start or self.goal.seeks_speed:
                 self._end_round()
             else:
                 break
@@ -137,13 +138,13 @@ class Search:
         assert start is not None
         self.context.enter("choosing")
         if task.purpose == "teaching":
-            untrained = self._estimate_in_torch(task.student)
+            untrained = self.workshop.estimate(task.student)
             taught = [_coming_from(untrained, each) for each in trained.students.values()]
-            options, estimates = [task.student, *taught], [untrained, *map(self._estimate_in_torch, taught)]
+            options, estimates = [task.student, *taught], [untrained, *map(self.workshop.estimate, taught)]
             risks = [risk(each, self.goal) for each in estimates]
-            self.forecast.note_trained(self.students.carver.only_reshaping(start.plan), risks[0], min(risks))
+            self.forecast.note_trained(only_the_size(start.plan), risks[0], min(risks))
             best = risks.index(min(risks))
-            if self._note_taught(start.plan, options[best], estimates[best]):
+            if self._note_taught(only_the_size(start.plan), options[best], estimates[best]):
                 at.start, at.must_carve, at.tries = None, True, min(self.schedule.tries, 2)
                 if not self.goal.seeks_speed:
                     self._carve(start.plan)
@@ -163,6 +164,20 @@ class Search:
                 self._note_taught(start.plan, student, estimate)
         self._end_round()
 
+    def _note_taught(self, plan: Plan, student: Student, estimate: Estimate) -> bool:
+        weights, traits = self.workshop.taught_by(student, plan, estimate)
+        self.forecast.note_taught(plan, weights, traits)
+        return bool(weights)
+
+    @property
+    def _is_open(self) -> bool:
+        """Whether it seeks the most speed at one risk, with no ladder to climb."""
+        return self.goal.seeks_speed and not self.goal.promised and not self.goal.ladder
+
+    @property
+    def _is_plain(self) -> bool:
+        return self._is_open and self.at.round % 2 == 0
+
     @property
     def _rungs(self) -> list[float]:
         goal, floor = self.goal, self.forecast.floor
@@ -176,7 +191,7 @@ class Search:
     @property
     def _most_rounds(self) -> int:
         if self.goal.seeks_speed:
-            return len(self._rungs) or _MOST_ROUNDS
+            return len(self._rungs) or _OPEN_ROUNDS
         return 2 if self.kind.few and self.context.budget.seconds and not self.goal.plan else 1
 
     def _is_over(self) -> bool:
@@ -189,12 +204,16 @@ class Search:
     def _is_pressed(self) -> bool:
         """Whether the round's start must do, so that its training gets the time."""
         start, budget = self.at.start, self.context.budget
+        if self._is_plain:
+            return budget.seconds_left < 1.2 * self.at.carving_seconds
         if not start or self._rank(start.speedup, start.hoped)[0] == 2:
             return False
         return budget.seconds_left < 5 * self.at.carving_seconds or (budget.past(0.45) and not self.kind.few)
 
-    def _has_time_to_train(self) -> bool:
+    def _may_train(self) -> bool:
         budget = self.context.budget
+        if self._is_plain:
+            return False
         if budget.steps:
             return self.trains and self.context.step < budget.steps
         return self.trains and not budget.past(0.95, after=self.at.carving_seconds * (self.at.start is None))
@@ -204,7 +223,11 @@ class Search:
         is_fixed = self.context.budget.steps and not self.goal.seeks_speed
         is_whole = start.student.traits.has_whole_layers or self._may_teach(start)
         could_win = is_whole or self.pool.judge.could_vouch_for_training(start.estimate)
-        return self._has_time_to_train() and (bool(is_fixed) or (could_win and not has_nothing_to_learn))
+        if self._is_open and not self._may_teach(start):
+            # Only a student that training would make the fastest to pass.
+            hoped = self.forecast.floor + _DOUBT * (start.hoped - self.forecast.floor)
+            could_win &= self._rank(_clearly(start.speedup), hoped) < self._rank_of_chosen(self._allowed)
+        return self._may_train() and (bool(is_fixed) or (could_win and not has_nothing_to_learn))
 
     def _may_teach(self, start: Start) -> bool:
         """Whether its image size is taught first, and the student then carved again."""
@@ -222,7 +245,7 @@ class Search:
             self.pool.put_to_the_check(self._allowed or 0)
         at = self.at
         at.round, at.start, at.tries = at.round + 1, None, 1 if self._rungs else min(self.schedule.tries, 2)
-        at.must_carve = False
+        at.must_carve, at.tries = False, _PLAIN_TRIES if self._is_plain else at.tries
 
     def _worth_carving(self) -> Plan | None:
         at, forecast, quota = self.at, self.forecast, self.forecast.quota
@@ -243,7 +266,7 @@ class Search:
                 # Timing corrects the cost model, after which another route may look better.
                 if thoughts <= _SECOND_THOUGHTS:
                     continue
-            if self._name(plan) not in at.carved:
+            if self.workshop.name_of(plan) not in at.carved:
                 return plan
             forecast.barred.add(route)
             misses += 1
@@ -256,17 +279,19 @@ class Search:
         at, floor = self.at, self.forecast.floor
         if not at.start and at.must_carve:
             return True
-        rival = self._rank(at.start.speedup, at.start.hoped) if at.start else self._rank_of_chosen(self._allowed)
-        # Prices are rough, so a first round tries routes that look a little worse as well.
-        doubt = 1.0 if self.goal.seeks_speed else 1.15 if at.round else 0.8
-        return self._rank(speedup and speedup / 1.04, floor + doubt * (risked - floor)) < rival
+        rival = (
+            self._rank(at.start.speedup, at.start.hoped)
+            if at.start and not self._is_plain
+            else self._rank_of_chosen(self._allowed)
+        )
+        doubt = 1.0 if self.goal.seeks_speed else 1.15 if at.round else _DOUBT
+        return self._rank(_clearly(speedup), floor + doubt * (risked - floor)) < rival
 
     def _carve(self, plan: Plan) -> None:
         at, forecast, began = self.at, self.forecast, self.context.budget.elapsed
         self.context.reseed("refit")
-        student = self._from_taught(self.students.student, plan)
-        at.carved.append(self._name(plan))
-        for each in self._with_float_twin(student):
+        at.carved.append(self.workshop.name_of(plan))
+        for each in self.workshop.carved(plan):
             candidate = self.pool.add(each, "taught" if each.traits.trained else "carved")
             own_plan = self.students.carver.from_record(each.plan or {})
             speedup, estimate, risked = candidate.speedup, candidate.estimate, self._risk(candidate)
@@ -280,19 +305,11 @@ class Search:
             forecast.quota.fell_short(at.start.speedup or 1)
             forecast.confirmed, at.tries = {}, max(at.tries, 1)
 
-    def _with_float_twin(self, student: Student) -> Iterator[Student]:
-        """The twin is worth judging where it is about as fast, or where int8 does real harm."""
-        yield student
-        if student.int8 and self.goal.is_timed and self.students.int8_gain < _TWINS_UNDER:
-            twin = self.students.float_twin(student)
-            ours, theirs = (self.pool.speedup_of(each) or 0 for each in (twin, student))
-            if ours > _ABOUT_AS_FAST * theirs or self.at.learned.all_in_int8 > 4 * _NEGLIGIBLE:
-                yield twin
-
     def _task(self, start: Start) -> Task:
         at = self.at
         if self._may_teach(start):
-            student, share = self.students.reshaped(start.plan, {}), 0.35 if self.kind.name == "real" else 0.2
+            student = self.students.reshaped(only_the_size(start.plan), {})
+            share = 0.35 if self.kind.name == "real" else 0.25
             return Task(student, stint_for(share, self.context), "teaching")
         if at.on_trial is None and self._has_room() and self._is_hopeless(start):
             at.on_trial, at.tries = [self.students.student(start.plan, refits=False), start.student], 0
@@ -300,24 +317,12 @@ class Search:
         if at.on_trial:
             return Task(at.on_trial[-1], stint_for(_TRIAL_SHARE, self.context), "trial")
         is_last = at.round + 1 == self._most_rounds or not self.goal.seeks_speed
-        share = 1.0 if is_last else 0.25 if self._rungs else 0.4 + 0.25 * at.round
+        share = 1.0 if is_last else 0.25 if self._rungs else 0.35 + 0.1 * at.round
         return Task(start.student, stint_for(share, self.context))
 
     def _is_hopeless(self, start: Start) -> bool:
         is_refitted = self.students.options.refit and self.students.carver.is_fitted(start.plan)
         return is_refitted and start.risk > _HOPELESS and not self.kind.few and not self.goal.seeks_speed
-
-    def _note_taught(self, plan: Plan, student: Student, estimate: Estimate) -> bool:
-        """Whether the student has weights to carve from that are better than the teacher's."""
-        fits = student.graph.tensors.keys() == self.students.reshaped(plan, {}).graph.tensors.keys()
-        weights = student.graph.tensors if fits and student.traits.trained else {}
-        traits = Traits(trained=student.traits.trained, taught=estimate.signals.get("taught", 0.0))
-        self.forecast.note_taught(plan, weights, traits if weights else Traits())
-        return bool(weights)
-
-    def _name(self, plan: Plan) -> str:
-        is_taught = bool(self.at.learned.taught.get(side_of(plan), ({}, 0))[0])
-        return json.dumps([{key: depths for key, depths in plan.items() if depths}, is_taught], sort_keys=True)
 
     def _risk(self, candidate: Candidate) -> float:
         return risk(candidate.estimate, self.goal)
@@ -329,18 +334,10 @@ class Search:
         ranks = (rank(each.speedup, self._risk(each), self.goal, allowed) for each in self.pool.candidates)
         return min(ranks, default=(math.inf, 0, 0))
 
-    def _from_taught(self, build: Callable[[Plan, Weights], Student], plan: Plan) -> Student:
-        """From the weights that have learned the plan's image size, if there are any."""
-        weights, traits = self.at.learned.taught.get(side_of(plan), ({}, Traits()))
-        student = build(plan, weights)
-        return replace(student, traits=replace(student.traits, trained=traits.trained, taught=traits.taught))
 
-    def _risk_of_reshaping(self, plan: Plan) -> float:
-        return risk(self._estimate_in_torch(self._from_taught(self.students.reshaped, plan)), self.goal)
-
-    def _estimate_in_torch(self, student: Student) -> Estimate:
-        answer = partial(self.teacher.with_graph(student.graph).logits, batch=self.schedule.batch)
-        return self.pool.judge.estimate(lambda images: answer(images).cpu(), student.traits)
+def _clearly(speedup: float | None) -> float | None:
+    """Less the noise of a timing."""
+    return speedup and speedup / 1.04
 
 
 def _coming_from(start: Estimate, trained: Student) -> Student:

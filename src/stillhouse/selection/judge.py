@@ -58,6 +58,7 @@ class Judge:
         self.views = torch.cat([held_out.images, *(to_bytes(varied(each, _BLENDED)) for each in shuffled)])
         self.truth = teacher.exact_logits(self.views, batch)
         self._tested = slice(self.count if self.is_real else None)
+        self._gaps = self._untested_classes()
 
     def agreeing(self, answer: Answer) -> int:
         return int(agreeing(answer(self.held_out.images), self.truth[: self.count], self.description).sum())
@@ -65,6 +66,10 @@ class Judge:
     def estimate(self, answer: Answer, traits: Traits, looks: float = 1) -> Estimate:
         """`looks` is how many students any check images have chosen among."""
         return self.estimate_from(answer(self.views), traits, looks)
+
+    def of_the_teacher(self) -> Estimate:
+        """What the images and the calibration leave open even where no answer changes."""
+        return self.estimate_from(self.truth, Traits())
 
     def estimate_from(self, logits: Tensor, traits: Traits, looks: float = 1) -> Estimate:
         logits, description = logits.nan_to_num(0.0, 1e4, -1e4), self.description
@@ -84,7 +89,7 @@ class Judge:
             loss = replace(loss, likely=max(loss.likely, loss.expected))
         loss = Loss(*(round(each, 2) for each in (loss.expected, loss.likely, loss.high, loss.even)))
 
-        rows, gaps = by_class(logits[self._tested], self.truth[self._tested], description), self._gaps()
+        rows, gaps = by_class(logits[self._tested], self.truth[self._tested], description), self._gaps
         verdict = verdict_for(figure.agreement, loss.high, bool(gaps or lost(rows)))
         source, doubts = self.held_out.source, gaps + self.doubts
         return Estimate(*figure, verdict, lost(rows), signals, source, self.count, doubts, rows, loss)
@@ -107,12 +112,12 @@ class Judge:
 
     def _range(self, rate: str, signals: Signals, costs: Tensor, weights: Tensor) -> Range:
         fit = stored_calibration()["real" if self.is_real else "synthesized"][rate]
-        spread = fit["spread"] * _WIDER_IN_DOUBT ** (bool(self.doubts) + bool(self._gaps()))
+        spread = fit["spread"] * _WIDER_IN_DOUBT ** (bool(self.doubts) + bool(self._gaps))
         # The calibration's real images were a dozen or more. The error on fewer is less sure.
         spread = math.hypot(spread, math.sqrt(2 * max(1 / self.count - 1 / 12, 0)))
         return believed(suggested(signals, fit["weights"]), spread, costs.double().numpy(), weights.double().numpy())
 
-    def _gaps(self) -> list[str]:
+    def _untested_classes(self) -> list[str]:
         truth, description = self.truth[self._tested], self.description
         if not (names := untested(truth, description)):
             return []

@@ -55,9 +55,10 @@ class Pool:
     def add(self, student: Student, origin: Origin) -> Candidate:
         file = self.timer.target.file(student.graph, student.int8)
         speedup = self.speedup_of(student, file)
-        estimate = self.judge.estimate(partial(self.timer.target.logits, file), student.traits)
         if origin == "uncut":
-            estimate = replace(estimate, **_OF_THE_TEACHER)
+            estimate = replace(self.judge.of_the_teacher(), **_OF_THE_TEACHER)
+        else:
+            estimate = self.judge.estimate(partial(self.timer.target.logits, file), student.traits)
         self.entries.students[len(self.candidates)] = student
         self.candidates.append(Candidate(origin, student.cuts, speedup, estimate))
         self._release()

@@ -20,6 +20,8 @@ _EDGES = np.geomspace(OFFSET, 100 + OFFSET, 1201)
 _POINTS = (_EDGES[1:] + _EDGES[:-1]) / 2 - OFFSET
 # What a changed answer is taken to cost at least, when judging how much a count of them shows.
 _LEAST_EVENT = 0.5
+# Made-up images can lie so near a border that a good student changes a third of the answers, but not six in ten.
+_SURE_RUIN = 0.6**2
 
 
 class Range(NamedTuple):
@@ -54,7 +56,8 @@ def by_the_fit(signals: dict[str, float], weights: dict[str, float]) -> float:
 
 def suggested(signals: dict[str, float], weights: dict[str, float]) -> float:
     """The fit serves good students best. A ruined one is not believed to be far better than it looks."""
-    return max(by_the_fit(signals, weights), math.log(OFFSET + 100 * terms(signals)["ruined"]))
+    ruined = terms(signals)["ruined"]
+    return max(by_the_fit(signals, weights), math.log(OFFSET + 100 * ruined * min(ruined / _SURE_RUIN, 1)))
 
 
 def believed(middle: float, spread: float, costs: np.ndarray, weights: np.ndarray) -> Range:

@@ -25,8 +25,8 @@ REAL = Kind("real", few=True, styles=("fine",), long_share=0.1)
 # Arbitrary images are like it, so there are as many as the run can use.
 NEAR = Kind("near", few=False)
 # They are far from its batch-norm statistics, or it finds them dull: the usual case after fine-tuning.
-FAR = Kind("far", few=True, styles=("fine", "coarse"), long_share=0.3, recentred=True)
-# It has no statistics to say.
+FAR = Kind("far", few=True, styles=("fine", "coarse"), long_share=0.65, recentred=True)
+# It has no statistics to say, and more images of its own making add little.
 BLIND = Kind("blind", few=True, styles=("coarse",), long_share=0.25)
 
 
