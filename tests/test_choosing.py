@@ -6,7 +6,7 @@ import pytest
 from stillhouse.selection.candidates import Candidate
 from stillhouse.selection.choosing import choose, promise_tests
 from stillhouse.selection.estimate import Estimate, Loss
-from stillhouse.selection.rates import OFFSET, believed
+from stillhouse.selection.rates import OFFSET, believed, suggested
 from stillhouse.settings.goal import Goal
 
 PROMISE = Goal(agreement=93, promised=True)
@@ -22,6 +22,11 @@ def test_a_loss_gets_the_fastest_student_that_will_probably_meet_it():
     assert choose(pool, Goal(loss=2)) == 3
     assert choose(pool, Goal(loss=3)) == 2
     assert choose(pool, Goal(loss=0.5)) == 0
+
+
+def test_no_accuracy_is_risked_for_a_speed_within_the_noise_of_a_timing():
+    assert choose([candidate(1.02, 1.5, "simple"), candidate(1, 0, "uncut")], Goal(loss=2)) == 1
+    assert choose([candidate(1.1, 1.5, "simple"), candidate(1, 0, "uncut")], Goal(loss=2)) == 0
 
 
 def test_a_rare_class_does_not_pay_for_the_speed():
@@ -84,6 +89,12 @@ def test_without_real_images_the_range_is_that_of_the_calibration():
     found = believed(np.log(2 + OFFSET), 0.5, np.zeros(0), np.zeros(0))
     expected = (2 + OFFSET) * np.exp(0.5 * np.array([-1.645, 0, 0.8416, 1.645])) - OFFSET
     np.testing.assert_allclose(found, expected, rtol=0.01)
+
+
+@pytest.mark.parametrize(("changed", "least"), [(15, 0.14), (30, 2.25), (60, 36), (90, 81)])
+def test_changed_answers_overrule_the_fit_only_for_a_ruin(changed, least):
+    hopeful_fit = {"constant": -20.0}
+    assert np.exp(suggested({"moved": 1.0, "changed": changed}, hopeful_fit)) - OFFSET == pytest.approx(least, rel=0.01)
 
 
 def test_many_real_images_overrule_the_calibration_and_a_few_do_not():

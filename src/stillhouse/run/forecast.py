@@ -17,24 +17,28 @@ from stillhouse.cuts.protocol import Plan
 from stillhouse.cuts.quantise import Quantise
 from stillhouse.cuts.rescale import Rescale
 from stillhouse.graph.structure import INPUT
+from stillhouse.run.price_curve import Point, PriceCurve
 from stillhouse.selection.choosing import Rank, rank, risk
 from stillhouse.selection.judge import Judge
 
 # A plan aims this far inside an allowance, and gains at least this much.
 _AIM, _LEAST_GAIN = 0.9, 1.1
-_UNREACHABLE, _MOST_MENDED = 1e6, 0.15
+# By made-up images, the risk of fitted cuts grows as this power of their price.
+_MADE_UP_POWER = 0.6
+_UNREACHABLE, _MOST_MENDED, _MOST_SURPRISE = 1e6, 0.15, 4.0
 
 
 @dataclass
 class Learned:
     """For the checkpoint. Training leaves the share `mended` of a smaller image's risk, and `recovered` of the rest.
 
+    `measured` has the carved students, by whether they run in int8.
     `taught` has the weights that learned each image size, with the traits of the student that had them.
     """
 
     mended: float
     recovered: float
-    per_price: dict[bool, float] = field(default_factory=lambda: {False: 3.0, True: 3.0})
+    measured: dict[bool, list[Point]] = field(default_factory=lambda: {False: [], True: []})
     all_in_int8: float = 0.0
     reshaping_risks: dict[Reshaping, float] = field(default_factory=dict)
     taught: dict[int, tuple[Weights, Traits]] = field(default_factory=dict)
@@ -63,6 +67,7 @@ class Forecast:
         """`measure` gives the risk of a float student quickly."""
         self.students, self.goal, self.measure, self.learned = students, students.goal, measure, learned
         self.floor = risk(judge.of_the_teacher(), self.goal)
+        self._power = 1.0 if judge.is_real else _MADE_UP_POWER
         self.quota, self.will_train = students.quota(), True
         self.confirmed: dict[Route, PricedPlan] = {}
         self.barred: set[Route] = set()
@@ -83,11 +88,10 @@ class Forecast:
         carver, route = self.students.carver, self.route_of(plan)
         self.note_speed(plan, speedup)
         if (price := carver.price_of(plan) - self._free_price(route)) > 1e-3 and carver.is_fitted(plan):
-            before = self.learned.per_price[route.int8]
             # A student no worse than its parts says that the price is low, and not that there is none.
-            measured = max((risked - sum(self._parts(plan))) / price, before / 4)
-            is_first = self.learned.per_price[True] == self.learned.per_price[False]
-            self.learned.per_price |= dict.fromkeys((True, False) if is_first else (route.int8,), measured)
+            own = PriceCurve(self.learned.measured[route.int8], self._power)
+            least = own.risk_at(price) / _MOST_SURPRISE**self._power
+            self.learned.measured[route.int8].append((price, max(risked - sum(self._parts(plan)), least)))
 
     def note_speed(self, plan: Plan, speedup: float | None) -> None:
         if speedup:
@@ -122,6 +126,10 @@ class Forecast:
     @property
     def _recovered(self) -> float:
         return self.learned.recovered if self.will_train else 1.0
+
+    def _curve(self, route: Route) -> PriceCurve:
+        measured = self.learned.measured
+        return PriceCurve(measured[route.int8] or measured[not route.int8], self._power)
 
     def _mended(self, plan: Plan) -> float:
         return self.learned.mended if self.will_train and self.is_untaught(plan) else 1.0
@@ -176,15 +184,15 @@ class Forecast:
                 return Prospect(route, priced, None, _UNREACHABLE * excess)
         fixed, reshaped = self._parts_of(route)
         base = fixed + reshaped * self._mended(carver.plan_of(route.reshaping))
-        per_price = self.learned.per_price[route.int8] * self._recovered
+        curve = self._curve(route)
         if self.quota:
-            return Prospect(route, priced, None, base + per_price * priced.price)
+            return Prospect(route, priced, None, base + self._recovered * curve.risk_at(priced.price))
         assert allowed is not None
         room = self.floor + _AIM * (allowed - self.floor) - base
         # To two figures, so that a small correction does not call for every plan to be made again.
-        most = float(f"{max(room, 0) / per_price:.1e}")
+        most = float(f"{curve.price_for(room / self._recovered):.1e}")
         if (route, most) not in self._plans:
             self._plans[route, most] = carver.best(route, carver.whole(costs) / _LEAST_GAIN, costs, most_price=most)
         priced = self._plans[route, most]
         speedup = carver.whole(costs) / priced.cost * self.students.timer.correction(route)
-        return Prospect(route, priced, speedup, base + per_price * priced.price)
+        return Prospect(route, priced, speedup, base + self._recovered * curve.risk_at(priced.price))

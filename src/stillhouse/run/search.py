@@ -19,7 +19,7 @@ from stillhouse.run.schedule import Schedule
 from stillhouse.run.train import Task, Trained, stint_for
 from stillhouse.run.workshop import Workshop
 from stillhouse.selection.candidates import Candidate
-from stillhouse.selection.choosing import Rank, allowance, rank, risk
+from stillhouse.selection.choosing import CLEARLY_FASTER, Rank, allowance, rank, risk
 from stillhouse.selection.estimate import Estimate
 from stillhouse.selection.pool import Pool
 from stillhouse.stand_ins.kinds import Kind
@@ -33,7 +33,7 @@ _NEGLIGIBLE = 0.15
 # Forecasts are rough, so a student gets its chance if this share of its risk would do.
 _DOUBT = 0.8
 # A start with this much risk knows next to nothing, and may then train better without the refit. A trial shows.
-_HOPELESS, _TRIAL_SHARE = 30.0, 0.12
+_HOPELESS, _TRIAL_SHARE = 20.0, 0.12
 
 
 @dataclass(frozen=True)
@@ -337,7 +337,7 @@ class Search:
 
 def _clearly(speedup: float | None) -> float | None:
     """Less the noise of a timing."""
-    return speedup and speedup / 1.04
+    return speedup and speedup / CLEARLY_FASTER
 
 
 def _coming_from(start: Estimate, trained: Student) -> Student:

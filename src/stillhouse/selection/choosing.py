@@ -10,6 +10,7 @@ from stillhouse.settings.goal import Goal
 
 # The last timing is another than the one that chose, and must still reach the speed.
 SPEED_TO_SPARE = 1.03
+CLEARLY_FASTER = 1.04
 
 Rank = tuple[float, float, float]
 
@@ -19,8 +20,13 @@ def choose(pool: Sequence[Candidate], goal: Goal) -> int:
     if goal.promised and (tests := promise_tests(pool, goal)):
         passed = [index for index, _, passes in tests if passes]
         return max(passed, key=lambda index: pool[index].speedup or 0) if passed else tests[0][0]
-    ranks = [rank(each.speedup, risk(each.estimate, goal), goal, allowance(goal)) for each in pool]
+    ranks = [rank(_worth(each), risk(each.estimate, goal), goal, allowance(goal)) for each in pool]
     return ranks.index(min(ranks))
+
+
+def _worth(candidate: Candidate) -> float | None:
+    """A student must beat the teacher's own network by more than the noise of a timing."""
+    return candidate.speedup and candidate.speedup * (CLEARLY_FASTER if candidate.origin == "uncut" else 1)
 
 
 def risk(estimate: Estimate, goal: Goal) -> float:

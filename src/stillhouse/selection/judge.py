@@ -26,7 +26,7 @@ Answer = Callable[[Tensor], Tensor]
 _VIEWS, _BLENDED, _MOST_VALUES = 128, 0.3, 2**25
 # Of real images, the first so many get so many further views each.
 _MOST_VARIED, REAL_COPIES = 32, 3
-_WIDER_IN_DOUBT = 1.25
+_WIDER_IN_DOUBT, _ALL_BUT_THE_TEACHER = 1.25, 0.005
 # Where the teacher is never sure, its probabilities understate what a changed answer costs.
 _LEAST_COST = 0.2
 _USUAL_COST, _MOST_NAMED = 0.8, 5
@@ -113,6 +113,9 @@ class Judge:
     def _range(self, rate: str, signals: Signals, costs: Tensor, weights: Tensor) -> Range:
         fit = stored_calibration()["real" if self.is_real else "synthesized"][rate]
         spread = fit["spread"] * _WIDER_IN_DOUBT ** (bool(self.doubts) + bool(self._gaps))
+        if rate == "changed" and signals["moved"] < _ALL_BUT_THE_TEACHER:
+            # The spread comes from images near a border, and so small a move crosses hardly any.
+            spread /= 2
         # The calibration's real images were a dozen or more. The error on fewer is less sure.
         spread = math.hypot(spread, math.sqrt(2 * max(1 / self.count - 1 / 12, 0)))
         return believed(suggested(signals, fit["weights"]), spread, costs.double().numpy(), weights.double().numpy())

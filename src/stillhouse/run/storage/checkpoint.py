@@ -25,7 +25,7 @@ from stillhouse.training.budget import Stint
 from stillhouse.training.loop import History
 
 # Raise it when a release changes what a checkpoint holds. Those of 0.1 have no number.
-CHECKPOINT_FORMAT = 3
+CHECKPOINT_FORMAT = 4
 
 _VALUES: list[Any] = [Schedule, Survey, Split, Kind, Made, Bank, Entries, Candidate, Estimate, Loss, Student, Traits]
 _VALUES += [Int8, Position, Start, Learned, Task, Stint, History, Graph, Node, Ref, PerImage, frozenset]
