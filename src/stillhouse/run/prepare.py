@@ -25,7 +25,7 @@ _CARVING_WORTH = 64.0
 _JUDGING_STYLES: tuple[Style, ...] = ("fine", "coarse")
 # A class with fewer of the user's images gets made-up ones too, with up to this share of each batch for all such.
 _ENOUGH_OF_A_CLASS, _MOST_MADE_UP = 2, 0.3
-_LAST_LONG_ROUND = 0.55
+_LAST_LONG_ROUND = 0.45
 
 
 @dataclass
