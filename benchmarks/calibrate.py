@@ -121,7 +121,7 @@ def measure(name: str, subject: Subject, steering: str) -> None:
     }
     measured["held_out"] = found.pool.judge.count
     if name in OWN:
-        measured["labels"] = model_labels(OWN[name][1], shuffled_images(OWN[name][1])[LEARNED + JUDGING :])[0]
+        measured["labels"] = model_labels(job_of(name), shuffled_images(job_of(name))[LEARNED + JUDGING :])[0]
     MEASURED.mkdir(exist_ok=True)
     torch.save(measured, MEASURED / f"{name}.{steering}.pt")
     print(name, measured["kind"], len(students), {k: round(v) for k, v in context.seconds.items()}, flush=True)

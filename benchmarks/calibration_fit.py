@@ -17,12 +17,7 @@ from stillhouse.models.logits import agreeing, expected_losses
 from stillhouse.selection.estimate import GOOD_UP_TO
 from stillhouse.selection.judge import REAL_COPIES
 from stillhouse.selection.rates import CALIBRATION_FILE, OFFSET, believed, by_the_fit, centre, suggested, terms
-from stillhouse.selection.signals import (
-    circumstances,
-    on_made_up_images,
-    on_real_images,
-    sources_of,
-)
+from stillhouse.selection.signals import circumstances, on_made_up_images, on_real_images, sources_of
 from stillhouse.settings.presets import DEFAULT_LOSS
 from tables import write_table
 

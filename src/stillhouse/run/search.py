@@ -244,8 +244,8 @@ class Search:
         if self.goal.promised:
             self.pool.put_to_the_check(self._allowed or 0)
         at = self.at
-        at.round, at.start, at.tries = at.round + 1, None, 1 if self._rungs else min(self.schedule.tries, 2)
-        at.must_carve, at.tries = False, _PLAIN_TRIES if self._is_plain else at.tries
+        at.round, at.start, at.must_carve = at.round + 1, None, False
+        at.tries = _PLAIN_TRIES if self._is_plain else 1 if self._rungs else min(self.schedule.tries, 2)
 
     def _worth_carving(self) -> Plan | None:
         at, forecast, quota = self.at, self.forecast, self.forecast.quota
