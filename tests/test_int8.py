@@ -84,6 +84,51 @@ def test_equalising_keeps_the_function_and_saves_uneven_channels():
     assert error(model, graph) < 0.15 < 0.5 < error(blocked[1], blocked[0])
 
 
+class LoudShortcut(nn.Module):
+    """One channel is a hundred times the others from the stem, through pooling and a sum, to the last convolution."""
+
+    def __init__(self, finish=lambda self, stem, x: x):
+        super().__init__()
+        self.stem, self.branch, self.last = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, padding=1), nn.Conv2d(16, 16, 3)
+        self.narrow, self.halves = nn.Conv2d(16, 1, 1), nn.Conv2d(16, 16, 1, groups=2)
+        self.linear, self.finish = nn.Linear(16 * 25, 4), finish
+        self.stem.weight.data[0].abs_().mul_(100)
+        self.branch.weight.data[:, 0] /= 100
+        self.last.weight.data[:, 0] /= 100
+
+    def forward(self, images):
+        stem = nn.functional.max_pool2d(self.stem(images).relu(), 2)
+        x = self.finish(self, stem, (stem + self.branch(stem)).relu())
+        return self.linear(self.last(x).relu().flatten(1))
+
+
+def test_equalising_follows_a_channel_through_pooling_and_sums():
+    torch.manual_seed(0)
+    graph, model = in_int8(LoudShortcut())
+    torch.manual_seed(0)
+    blocked = in_int8(LoudShortcut(lambda self, stem, x: nn.functional.leaky_relu(x)))
+    assert error(model, graph) < error(blocked[1], blocked[0]) / 4
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda self, stem, x: x,
+        lambda self, stem, x: x + x,
+        lambda self, stem, x: x + 1,
+        lambda self, stem, x: x + self.narrow(stem),
+        lambda self, stem, x: x + self.halves(stem),
+        lambda self, stem, x: x + self.branch(x),
+        lambda self, stem, x: x * stem.sigmoid(),
+    ],
+    ids=["plain", "doubled", "constant", "one channel spread", "grouped reader", "layer used twice", "gate"],
+)
+def test_equalising_keeps_the_function_whatever_shares_a_shortcut(finish):
+    graph = fold(classifier_of(LoudShortcut(finish).eval()).graph)
+    changed, _ = equalised(graph, record_ranges(graph, IMAGES), [each.name for each in graph.layers()])
+    torch.testing.assert_close(Network(changed)(IMAGES / 255), Network(graph)(IMAGES / 255), atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("gate", [nn.SiLU, nn.Hardswish])
 def test_equalising_passes_a_gate_into_a_depthwise_layer(gate):
     first, second = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 16, 3, groups=16)

@@ -1,5 +1,6 @@
 """The refit, and the examples that it gives each layer."""
 
+import pytest
 import torch
 from torch import nn
 
@@ -25,10 +26,10 @@ def pictures(count, seed):
     return to_bytes(nn.functional.interpolate(teachers.patterns(count, seed=seed)[0], 32))
 
 
-def thinned(graph, images):
+def thinned(graph, images, layer=1, keep=48):
     carver = Carver(graph, [Thin])
     carver.price(images[:32], 16)
-    return carver.draft({Thin.key: {graph.layers()[1].name: 48}})
+    return carver.draft({Thin.key: {graph.layers()[layer].name: keep}})
 
 
 def test_an_early_layer_reads_a_few_images_and_a_late_one_all():
@@ -56,3 +57,17 @@ def test_more_images_give_a_better_fit_on_new_ones():
     students = draft.without_refit(), refit(draft, images[:16], (), 16), refit(draft, images, (), 16)
     none, few, many = ((Network(each)(new) - Network(graph)(new)).square().mean() for each in students)
     assert many < few / 2 < none / 2
+
+
+@pytest.mark.parametrize("loudness", [1, 1000])
+def test_bfloat16_fits_a_wide_layer_about_as_well_also_beside_a_loud_channel(loudness):
+    torch.manual_seed(0)
+    first, wide = nn.Conv2d(3, 192, 4, 4), nn.Conv2d(192, 32, 3, padding=1)
+    first.weight.data[0], first.bias.data[0] = loudness * first.weight.data[0].abs(), 0
+    wide.weight.data[:, 0] /= loudness
+    module = nn.Sequential(first, nn.ReLU(), wide, nn.ReLU(), nn.Flatten(), nn.Linear(32 * 64, 4))
+    graph, images = classifier_of(module.eval(), input_shape=(3, 32, 32)).graph, pictures(96, 1)
+    draft, new = thinned(graph, images, layer=0, keep=128), pictures(50, 2) / 255
+    students = draft.without_refit(), refit(draft, images, (), 16), refit(draft, images, (), 16, bfloat16=True)
+    none, exact, rounded = ((Network(each)(new) - Network(graph)(new)).square().mean() for each in students)
+    assert exact != rounded < 1.5 * exact < none

@@ -69,9 +69,9 @@ class CarvedStudents:
         elif self.goal.plan and self.carver.from_record(self.goal.plan).get(Rescale.key) and not self.options.rescale:
             raise InputError("the cuts in --plan shrink the image, so they cannot go with --no-rescale")
 
-    def fit_to(self, images: Tensor, batch: int, recentring: Recentring) -> None:
+    def fit_to(self, images: Tensor, batch: int, recentring: Recentring, bfloat16: bool = False) -> None:
         """`images` are bytes, on which students are refitted and get their ranges from now on."""
-        self.images, self.batch, self.recentring = images, batch, recentring
+        self.images, self.batch, self.recentring, self.bfloat16 = images, batch, recentring, bfloat16
         self.carver = self._carver(recentring.applied(self.folded))
 
     def price(self, count: int) -> None:
@@ -97,7 +97,8 @@ class CarvedStudents:
         draft = carver.draft(plan, self.recentring.applied(base.graph) if taught else None)
         graph, price = draft.without_refit(shapes_only=refits), carver.fitted_price(plan)
         shared = self.wanted if options.share else sharing.whole_layers(self.wanted, graph, self.teacher)
-        graph = refit(draft, self.images, shared, self.batch) if refits and carver.is_fitted(plan) else graph
+        if refits and carver.is_fitted(plan):
+            graph = refit(draft, self.images, shared, self.batch, self.bfloat16)
         if options.int8 and not self.goal.is_timed and Quantise.key not in plan:
             plan = plan | {Quantise.key: self._safe_layers(graph)}
             draft = replace(draft, int8=frozenset(plan[Quantise.key]))

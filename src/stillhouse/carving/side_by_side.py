@@ -14,20 +14,28 @@ from torch import Tensor
 from stillhouse.cuts.protocol import Draft
 from stillhouse.cuts.units import channel_dim
 from stillhouse.graph.network import evaluate_node, last_reads, value_shapes
+from stillhouse.graph.operators import LAYERS
 from stillhouse.graph.structure import INPUT, Graph, Node
 
 _POSITIONS, _FEWEST_IMAGES = 24_000, 32
+_LONG_SUM = 192
 
 
 class _Run:
     """A graph on a group of images, only as far as it is asked to go."""
 
-    def __init__(self, tensors: dict[str, Tensor], released: Mapping[str, list[str]], images: Tensor) -> None:
-        self.values, self.released = ChainMap({INPUT: images}, tensors), released
+    def __init__(
+        self, tensors: dict[str, Tensor], released: Mapping[str, list[str]], images: Tensor, bfloat16: bool
+    ) -> None:
+        self.values, self.released, self.bfloat16 = ChainMap({INPUT: images}, tensors), released, bfloat16
         self.count, self.done = len(images), 0
 
     def step(self, node: Node) -> None:
-        self.values[node.name] = evaluate_node(node, self.values, self.count)
+        if self.bfloat16 and _has_long_sums(node, self.values):
+            with torch.autocast("cpu", torch.bfloat16):
+                self.values[node.name] = evaluate_node(node, self.values, self.count).float()
+        else:
+            self.values[node.name] = evaluate_node(node, self.values, self.count)
         self.done += 1
         for name in self.released[node.name]:
             del self.values[name]
@@ -36,9 +44,9 @@ class _Run:
 class SideBySide:
     """The student is the `nodes` appended so far, with `tensors`. Those of later nodes may still be changed."""
 
-    def __init__(self, draft: Draft, images: Tensor, batch: int) -> None:
-        """`images` are bytes."""
-        student, self.teacher = draft.graph, draft.reference
+    def __init__(self, draft: Draft, images: Tensor, batch: int, bfloat16: bool = False) -> None:
+        """`images` are bytes. With `bfloat16`, the layers that take the most time multiply in it."""
+        student, self.teacher, self._bfloat16 = draft.graph, draft.reference, bfloat16
         self.tensors, self._teachers = (
             {name: tensor.to(images.device) for name, tensor in each.tensors.items()}
             for each in (student, self.teacher)
@@ -68,8 +76,8 @@ class SideBySide:
     def _caught_up(self, index: int) -> tuple[_Run, _Run]:
         if index == len(self._runs):
             images = (self._groups[index] / 255).contiguous(memory_format=torch.channels_last)
-            teacher = _Run(self._teachers, last_reads(self.teacher), images)
-            self._runs.append((_Run(self.tensors, self._released, images), teacher))
+            teacher = _Run(self._teachers, last_reads(self.teacher), images, self._bfloat16)
+            self._runs.append((_Run(self.tensors, self._released, images, self._bfloat16), teacher))
         student, teacher = self._runs[index]
         for node in self.nodes[student.done :]:
             student.step(node)
@@ -101,6 +109,11 @@ class SideBySide:
         return (
             target if target.ndim == inputs.ndim and target.shape[channel_dim(layer, target.ndim)] == outputs else None
         )
+
+
+def _has_long_sums(node: Node, values: Mapping[str, Tensor]) -> bool:
+    """Rounding evens out in them, and they gain more than converting costs."""
+    return node.op in LAYERS and prod(values[node["weight"]].shape[1:]) >= _LONG_SUM
 
 
 def _joined(layer: Node, parts: list[Tensor]) -> Tensor:

@@ -53,13 +53,14 @@ def find_students(
     search: Search | NamedSearch
     stand_ins = preparation.stand_ins(only_a_few=kind.few and bool(inputs.goal.speedup))
     if isinstance(source, CarvedStudents):
-        source.fit_to(stand_ins.for_carving, schedule.batch, stand_ins.recentring)
+        bfloat16 = context.hardware.bfloat16 and not context.hardware.is_gpu
+        source.fit_to(stand_ins.for_carving, schedule.batch, stand_ins.recentring, bfloat16)
         search = carving = Search(source, teacher, pool, schedule, kind, trains, context)
         context.by_the_leader(carving.add_simple_ways)
         if not context.ranks.broadcast(lambda: carving.is_satisfied):
             if not preparation.made.is_complete:
                 stand_ins = preparation.stand_ins()
-                source.fit_to(stand_ins.for_carving, schedule.batch, stand_ins.recentring)
+                source.fit_to(stand_ins.for_carving, schedule.batch, stand_ins.recentring, bfloat16)
             context.by_the_leader(carving.price)
     else:
         search = NamedSearch(source, stand_ins.for_carving, pool, schedule.batch, bool(settings.int8), context)

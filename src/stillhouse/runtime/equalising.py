@@ -1,4 +1,4 @@
-"""Moves scale between two layers in a row, so that one eight-bit range suits all the channels between them."""
+"""Moves scale from layers to those that read them, so that one eight-bit range suits all the channels between."""
 
 from collections.abc import Collection
 
@@ -8,38 +8,37 @@ from torch import Tensor
 from stillhouse.graph.structure import Graph, Node, Ref
 from stillhouse.runtime.int8 import SILENT_BELOW, is_depthwise, quantisable
 from stillhouse.runtime.ranges import Ranges
+from stillhouse.runtime.streams import streams
 
 # A channel that the stand-ins leave asleep may wake on real images, and must not then be magnified.
 _LEAST_SHARE = 0.3
+# Evening out a result's channels makes the weights that read it uneven. Weights suffer less from that.
+_FOR_THE_RESULTS = 0.7
 SCALED = "#scaled"  # How the names of the products around a gate end.
 
 
 def equalised(graph: Graph, ranges: Ranges, layers: Collection[str]) -> tuple[Graph, Ranges]:
     """The same function, and its ranges. Only results that one of `layers` reads are changed."""
-    return _through_gates(*_through_relu(graph, ranges, layers), layers)
+    return _through_gates(*_along_streams(graph, ranges, layers), layers)
 
 
-def _through_relu(graph: Graph, ranges: Ranges, layers: Collection[str]) -> tuple[Graph, Ranges]:
-    tensors, ranges, readers = dict(graph.tensors), dict(ranges), graph.readers()
-    convolutions = _convolutions(graph)
-    for first in convolutions.values():
-        between, reader = [first.name], _only(readers[first.name])
-        if reader and reader.op == "relu":
-            between, reader = [first.name, reader.name], _only(readers[reader.name])
-        if not reader or reader.name not in layers or reader.name not in convolutions:
+def _along_streams(graph: Graph, ranges: Ranges, layers: Collection[str]) -> tuple[Graph, Ranges]:
+    tensors, ranges = dict(graph.tensors), dict(ranges)
+    for stream in streams(graph):
+        if not any(each.name in layers for each in stream.readers) or not ranges.keys() >= set(stream.results):
             continue
-        weight, scale = tensors[reader["weight"]], _sizes(ranges[between[-1]])
+        scale = _sizes(torch.cat([ranges[name] for name in stream.rounded]))
         # A depthwise filter has a scale of its own. Otherwise the burden is shared with the weights.
-        if is_depthwise(reader, weight):
-            tensors[reader["weight"]] = weight * scale.view(-1, 1, 1, 1)
-        elif reader.args["groups"] == 1:
-            rows = weight / weight.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-20)
-            scale = (scale / _relative(rows.square().mean((0, 2, 3)).sqrt()).clamp_min(1e-3)).sqrt()
-            tensors[reader["weight"]] = weight * scale.view(1, -1, 1, 1)
-        else:
-            continue
-        _divide_outputs(first, scale, tensors)
-        ranges |= {name: ranges[name] / scale for name in between}
+        if dense := [tensors[each["weight"]] for each in stream.readers if each.args["groups"] == 1]:
+            rows = (weight / weight.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-20) for weight in dense)
+            columns = torch.stack([each.square().mean((0, 2, 3)) for each in rows]).mean(0).sqrt()
+            scale = scale**_FOR_THE_RESULTS / _relative(columns).clamp_min(1e-3) ** (1 - _FOR_THE_RESULTS)
+        for reader in stream.readers:
+            shape = (1, -1, 1, 1) if reader.args["groups"] == 1 else (-1, 1, 1, 1)
+            tensors[reader["weight"]] = tensors[reader["weight"]] * scale.view(shape)
+        for writer in stream.writers:
+            _divide_outputs(writer, scale, tensors)
+        ranges |= {name: ranges[name] / scale for name in stream.results}
     return graph.edited(tensors=tensors), ranges
 
 
@@ -90,8 +89,9 @@ def _only(nodes: list[Node]) -> Node | None:
     return nodes[0] if len(nodes) == 1 else None
 
 
-def _sizes(channels: Tensor) -> Tensor:
-    return _relative(torch.maximum(channels[1], -channels[0])).clamp_min(_LEAST_SHARE)
+def _sizes(values: Tensor) -> Tensor:
+    """Of each channel, from rows of its values."""
+    return _relative(values.abs().amax(0)).clamp_min(_LEAST_SHARE)
 
 
 def _relative(sizes: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from stillhouse.runtime.int8 import Bounds, Int8, real, rounded, span
 from stillhouse.runtime.ranges import read_by
 from stillhouse.runtime.spellings import spelt
 from stillhouse.runtime.spellings.layers import window
+from stillhouse.runtime.streams import is_join
 from stillhouse.runtime.writer import Writer
 
 RECTIFIERS = ("relu", "relu6", "hardtanh")
@@ -130,10 +131,6 @@ class SymmetricWriter(Int8Writer):
     def shift(self, bounds: Bounds) -> float:
         """After a GELU, the negative half of the numbers would otherwise go to waste."""
         return sum(bounds) / 2
-
-
-def is_join(node: Node) -> bool:
-    return node.op == "add.Tensor" and node.args["alpha"] == 1 and len(node.inputs) == 2
 
 
 def _small_classifier(graph: Graph) -> set[str]:

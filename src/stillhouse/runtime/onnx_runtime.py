@@ -10,11 +10,12 @@ from stillhouse.graph.structure import INPUT, Graph, Node
 from stillhouse.runtime.engine import Engine, Session
 from stillhouse.runtime.equalising import SCALED
 from stillhouse.runtime.int8 import SILENT_BELOW, Bounds, Int8, rounded, transformer_linears
-from stillhouse.runtime.int8_writer import RECTIFIERS, Int8Writer, is_join, limits
+from stillhouse.runtime.int8_writer import RECTIFIERS, Int8Writer, limits
 from stillhouse.runtime.ranges import read_by
 from stillhouse.runtime.sessions import file_logits, open_session
 from stillhouse.runtime.spellings import spelt
 from stillhouse.runtime.stems import in_fours
+from stillhouse.runtime.streams import is_join
 from stillhouse.runtime.widening import widened
 
 _CHANNELS = 16
