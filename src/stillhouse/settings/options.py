@@ -107,7 +107,7 @@ class Circumstances(_Options):
     device: str = "auto"
     """cpu, cuda or cuda:N. By default, a GPU where there is one."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the arithmetic while training. The student is always saved in float32."""
+    """Of the arithmetic while carving and training. The student is always saved in float32."""
     quiet: bool = False
     """Show no progress."""
 
