@@ -1,7 +1,8 @@
 """Fits the estimate's calibration to pairs of signals and truth, and tests it with each domain left out in turn."""
 
 import json
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -35,6 +36,7 @@ TERMS = {
 HALF_WEIGHT = 8.0
 # What one changed answer adds to each rate, on average.
 EVENT = {"loss": 0.7, "changed": 1.0}
+_SAME_STUDENT = 0.01
 Pair = dict[str, Any]
 
 
@@ -97,23 +99,45 @@ def _shares(pairs: list[Pair], source: str) -> np.ndarray:
     return shares / shares.sum()
 
 
+def _trainings(pairs: list[Pair]) -> list[tuple[int, int]]:
+    """The places of students before and after a training. `moved` and the gain in it give the one from the other."""
+
+    def key(pair: Pair) -> tuple[Any, ...]:
+        return pair["teacher"], pair["steering"], pair["synthesized"]["fitted"]
+
+    starts, found = defaultdict(list), []
+    for index, pair in enumerate(pairs):
+        starts[key(pair)].append((index, pair["synthesized"]))
+    for index, pair in enumerate(pairs):
+        signals = pair["synthesized"]
+        if gained := signals["trained"] or signals["taught"] * (not signals["fitted"]):
+            before = signals["moved"] * math.exp(gained)
+            miss, start = min((abs(each["moved"] / before - 1), n) for n, each in starts[key(pair)])
+            found += [(start, index)] * (miss < _SAME_STUDENT and start != index)
+    return found
+
+
 def _weights(pairs: list[Pair], source: str, rate: str) -> dict[str, float]:
-    names, teachers = TERMS[source], np.array([pair["teacher"] for pair in pairs])
+    names, shares = TERMS[source], _shares(pairs, source)
     values = np.array([[terms(pair[source])[name] for name in names] for pair in pairs])
-    truth, roots = np.log(OFFSET + np.array([pair[rate] for pair in pairs])), np.sqrt(_shares(pairs, source))
+    truth = np.log(OFFSET + np.array([pair[rate] for pair in pairs]))
+    weights, of_training = np.zeros(len(names)), np.isin(names, OF_TRAINING)
 
-    def solved(columns: np.ndarray, fixed: np.ndarray | float) -> np.ndarray:
-        def misses(weights: np.ndarray) -> np.ndarray:
+    def fit(free: np.ndarray, counted: Callable[[np.ndarray], np.ndarray], shares: np.ndarray) -> None:
+        def misses(tried: np.ndarray) -> np.ndarray:
+            weights[free] = tried
+            miss = counted(centre(values @ weights) - truth)
             # Far misses count by their size and not its square, so that the fit gives a median.
-            miss = centre(columns @ weights + fixed) - truth
-            return roots * miss / (miss**2 + 0.25) ** 0.25
+            return np.sqrt(shares) * miss / (miss**2 + 0.25) ** 0.25
 
-        return least_squares(misses, np.zeros(columns.shape[1])).x
+        weights[free] = least_squares(misses, weights[free]).x
 
-    # What training does is fitted among each teacher's own students, or it would merely tell the teachers apart.
-    weights = solved(np.hstack([values, teachers[:, None] == np.unique(teachers)]), 0.0)[: len(names)]
-    within = np.isin(names, OF_TRAINING)
-    weights[~within] = solved(values[:, ~within], values[:, within] @ weights[within])
+    fit(~of_training, lambda miss: miss, shares * ~values[:, of_training].any(1))
+    if of_training.any():
+        # Each trained student is set against its own start. Any other would differ in more than the training.
+        before, after = np.array(_trainings(pairs)).T
+        fit(of_training, lambda miss: miss[after] - miss[before], _shares([pairs[n] for n in after], source))
+        fit(~of_training, lambda miss: miss, shares)
     return dict(zip(names, weights.round(3).tolist(), strict=True))
 
 

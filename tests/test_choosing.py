@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from stillhouse.carving.students import Traits
 from stillhouse.selection.candidates import Candidate
 from stillhouse.selection.choosing import choose, promise_tests
 from stillhouse.selection.estimate import Estimate, Loss
-from stillhouse.selection.rates import OFFSET, believed, suggested
+from stillhouse.selection.rates import OFFSET, believed, stored_calibration, suggested
+from stillhouse.selection.signals import circumstances
 from stillhouse.settings.goal import Goal
 
 PROMISE = Goal(agreement=93, promised=True)
@@ -103,3 +105,12 @@ def test_many_real_images_overrule_the_calibration_and_a_few_do_not():
 
     assert middle(10) < 2
     assert middle(2000) == pytest.approx(10, abs=0.5)
+
+
+@pytest.mark.parametrize("rate", ["loss", "changed"])
+def test_teaching_on_made_up_images_earns_some_credit_but_not_all_that_they_show(rate):
+    def guess(moved, before=0.0):
+        signals = {"moved": moved, "changed": 5.0} | circumstances(Traits(before=before), moved, is_far=True)
+        return suggested(signals, stored_calibration()["synthesized"][rate]["weights"])
+
+    assert guess(3.0) < guess(3.0, before=6.0) < guess(6.0)

@@ -13,6 +13,7 @@ import stillhouse
 import teachers
 from conftest import PREPROCESSING, ROOT, record_of
 from stillhouse.carving.timer import Timer
+from stillhouse.cuts.quantise import Quantise
 from stillhouse.run.storage.identity import check_same_job
 from stillhouse.settings.presets import resolve_settings
 
@@ -59,6 +60,23 @@ def test_a_real_file_that_is_slower_than_its_outline_does_not_ship(trained, tmp_
     monkeypatch.setattr(Timer, "of_file", lambda timer, file: 0.8 * of_file(timer, file))
     run = stillhouse.distill(trained, speedup=1.5, int8=False, steps=1, out=tmp_path, **PREPROCESSING)
     assert 0.8 * run.record["shrink"] ** 0.5 >= 1.5
+
+
+@pytest.mark.usefixtures("clockless")
+def test_one_slow_file_does_not_force_deep_cuts_on_all_later_ones(trained, tmp_path, monkeypatch):
+    of_file, slowed = Timer.of_file, iter([1.0, 0.7])  # A smaller image alone, and then the first carved student.
+    monkeypatch.setattr(Timer, "of_file", lambda timer, file: next(slowed, 1.0) * of_file(timer, file))
+    run = stillhouse.distill(trained, speedup=2, int8=False, steps=1, out=tmp_path, **PREPROCESSING)
+    speeds = [row["speedup"] for row in run.record["candidates"]]
+    assert speeds[0] < 2 <= speeds[2] < 2.4 < speeds[1]
+
+
+@pytest.mark.usefixtures("clockless")
+def test_int8_that_was_measured_to_be_harmless_is_used_whatever_its_price(trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(Quantise, "price", lambda cut, _: {name: {8: 1e3} for name in cut.layers})
+    run = stillhouse.distill(trained, images=REAL, steps=1, out=tmp_path, **PREPROCESSING)
+    assert "int8 in every layer" in run.record["cuts"]
+    assert run.record["shrink"] > 1.1
 
 
 @pytest.mark.usefixtures("clockless")

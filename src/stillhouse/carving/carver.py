@@ -104,6 +104,12 @@ class Carver:
         prices = self.errors[Quantise.key].items()
         return {Quantise.key: {at: bits for at, each in prices for bits in each if each[bits] < _NEXT_TO_FREE}}
 
+    def make_int8_next_to_free(self) -> None:
+        """For where it was measured to be harmless. Its prices leave out that channels are evened out first."""
+        prices = self.errors[Quantise.key]
+        share = _NEXT_TO_FREE / max(self.price_of(self.all_in_int8()), _NEXT_TO_FREE) / 2
+        self.errors[Quantise.key] = {at: {bits: share * each[bits] for bits in each} for at, each in prices.items()}
+
     def price_of(self, plan: Plan) -> float:
         return sum(self.errors.get(key, {}).get(at, {}).get(n, 0.0) for key in plan for at, n in plan[key].items())
 

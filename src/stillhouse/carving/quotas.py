@@ -12,7 +12,7 @@ from stillhouse.graph.cost import count_macs
 
 # Timings vary from one clock to the next, and the promise is "at least".
 _MARGIN, _ENOUGH_MARGIN, _TOO_MUCH_MARGIN = 1.08, 1.05, 1.11
-_ATTEMPTS = 6
+_ATTEMPTS, _OVERSHOOT = 6, 1.2
 MACS = CostModel(multiple=2)
 # In MACs. Counting these as well favours fewer, wider layers, which train and run faster at the same MACs.
 _OVERHEADS = CostModel(element=10.0, call=5e4)
@@ -87,9 +87,12 @@ class SpeedQuota:
     def _allowed(self) -> float:
         return self._whole / (self.speedup * _MARGIN)
 
-    def fell_short(self, measured: float) -> None:
-        """A real file was only so fast, although its outline was fast enough. Later outlines must be faster."""
-        self.speedup *= min(self.asked * _ENOUGH_MARGIN / measured, 1.5)
+    def correct_by(self, measured: float) -> None:
+        """A real file was so fast. Later outlines must make up for what it lacked, or for less if it had too much."""
+        self.speedup = max(self.speedup * min(self.asked * _ENOUGH_MARGIN / measured, 1.5), self.asked)
+
+    def was_overcorrected(self, measured: float) -> bool:
+        return self.speedup > self.asked and measured > self.asked * _OVERSHOOT
 
     def check(self) -> None:
         """The smallest graph is timed only where the cost model leaves doubt."""

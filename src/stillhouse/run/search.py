@@ -17,7 +17,7 @@ from stillhouse.run.context import Context
 from stillhouse.run.forecast import Forecast, Learned, only_the_size
 from stillhouse.run.schedule import Schedule
 from stillhouse.run.train import Task, Trained, stint_for
-from stillhouse.run.workshop import Workshop
+from stillhouse.run.workshop import INT8_HARMS, Workshop
 from stillhouse.selection.candidates import Candidate
 from stillhouse.selection.choosing import CLEARLY_FASTER, Rank, allowance, rank, risk
 from stillhouse.selection.estimate import Estimate
@@ -112,6 +112,8 @@ class Search:
         self.context.enter("carving")
         self.context.reseed("pricing")
         self.students.price(self.schedule.priced_images)
+        if self.students.int8_pays and self.at.learned.all_in_int8 < INT8_HARMS:
+            self.students.carver.make_int8_next_to_free()
         self._make_forecast()
 
     def next_task(self) -> Task | None:
@@ -291,26 +293,33 @@ class Search:
         at, forecast, began = self.at, self.forecast, self.context.budget.elapsed
         self.context.reseed("refit")
         at.carved.append(self.workshop.name_of(plan))
+        fastest = 0.0
         for each in self.workshop.carved(plan):
             candidate = self.pool.add(each, "taught" if each.traits.trained else "carved")
             own_plan = self.students.carver.from_record(each.plan or {})
             speedup, estimate, risked = candidate.speedup, candidate.estimate, self._risk(candidate)
             forecast.note_carved(own_plan, speedup, risked)
+            fastest = max(fastest, speedup or 0)
             start = Start(each, own_plan, speedup, estimate, risked, forecast.after_training(own_plan, risked))
             if not at.start or self._rank(speedup, start.hoped) < self._rank(at.start.speedup, at.start.hoped):
                 at.start = start
         at.tries, at.carving_seconds = at.tries - 1, self.context.budget.elapsed - began
         assert at.start is not None
-        if isinstance(forecast.quota, SpeedQuota) and self._rank(at.start.speedup, 0)[0] and len(at.carved) <= 4:
-            forecast.quota.fell_short(at.start.speedup or 1)
+        if isinstance(quota := forecast.quota, SpeedQuota) and len(at.carved) <= 4:
+            if self._rank(at.start.speedup, 0)[0]:
+                quota.correct_by(at.start.speedup or 1)
+            elif quota.was_overcorrected(fastest):
+                quota.correct_by(fastest)
+                forecast.barred = set()
+            else:
+                return
             forecast.confirmed, at.tries = {}, max(at.tries, 1)
 
     def _task(self, start: Start) -> Task:
         at = self.at
         if self._may_teach(start):
             student = self.students.reshaped(only_the_size(start.plan), {})
-            share = 0.35 if self.kind.name == "real" else 0.25
-            return Task(student, stint_for(share, self.context), "teaching")
+            return Task(student, stint_for(self._teaching_share(), self.context), "teaching")
         if at.on_trial is None and self._has_room() and self._is_hopeless(start):
             at.on_trial, at.tries = [self.students.student(start.plan, refits=False), start.student], 0
             self.pool.add(at.on_trial[0], "not refitted")
@@ -319,6 +328,13 @@ class Search:
         is_last = at.round + 1 == self._most_rounds or not self.goal.seeks_speed
         share = 1.0 if is_last else 0.25 if self._rungs else 0.35 + 0.1 * at.round
         return Task(start.student, stint_for(share, self.context))
+
+    def _teaching_share(self) -> float:
+        """Of what is left. On made-up images no training follows, so it takes what carving again does not need."""
+        budget = self.context.budget
+        if self.kind.name == "real" or budget.steps:
+            return 0.35
+        return min(max(1 - 2 * self.at.carving_seconds / budget.seconds_left, 0.25), 0.7)
 
     def _is_hopeless(self, start: Start) -> bool:
         is_refitted = self.students.options.refit and self.students.carver.is_fitted(start.plan)

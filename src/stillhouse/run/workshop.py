@@ -15,7 +15,7 @@ from stillhouse.stand_ins.teacher import Teacher
 
 # Where int8 throughout gains more, no float twin can be the faster.
 _TWINS_UNDER, _ABOUT_AS_FAST = 2.0, 0.85
-_INT8_HARMS = 0.6  # In points.
+INT8_HARMS = 0.6  # In points.
 
 
 class Workshop:
@@ -28,7 +28,7 @@ class Workshop:
         if student.int8 and self.pool.goal.is_timed and self.students.int8_gain < _TWINS_UNDER:
             twin = self.students.float_twin(student)
             ours, theirs = (self.pool.speedup_of(each) or 0 for each in (twin, student))
-            if ours > _ABOUT_AS_FAST * theirs or self.learned.all_in_int8 > _INT8_HARMS:
+            if ours > _ABOUT_AS_FAST * theirs or self.learned.all_in_int8 > INT8_HARMS:
                 yield twin
 
     def name_of(self, plan: Plan) -> str:
