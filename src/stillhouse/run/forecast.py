@@ -132,7 +132,12 @@ class Forecast:
         return PriceCurve(measured[route.int8] or measured[not route.int8], self._power)
 
     def _mended(self, plan: Plan) -> float:
-        return self.learned.mended if self.will_train and self.is_untaught(plan) else 1.0
+        if not self.will_train:
+            return 1.0
+        if self.is_untaught(plan):
+            return self.learned.mended
+        # A size that teaching helped goes on gaining while the student is trained.
+        return max(self._recovered, self.learned.mended)
 
     def _free_price(self, route: Route) -> float:
         return self.students.carver.price_of(self.students.carver.next_to_free()) if route.int8 else 0.0

@@ -34,6 +34,7 @@ _NEGLIGIBLE = 0.15
 _DOUBT = 0.8
 # A start with this much risk knows next to nothing, and may then train better without the refit. A trial shows.
 _HOPELESS, _TRIAL_SHARE = 20.0, 0.12
+_FIRST_CARVING = 0.3
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Search:
         self.schedule, self.kind, self.trains, self.context = schedule, kind, trains, context
         # Until a training has been measured. A few real images mend a smaller image well, and made-up ones hardly.
         # Only a search for speed can afford a bold hope, since it may fall back on a milder student.
-        from_real_images = (0.2, 0.7) if self.goal.seeks_speed else (0.5, 0.4)
+        from_real_images = (0.2, 0.35) if self.goal.seeks_speed else (0.25, 0.5)
         hopes = (0.45, 0.4) if not kind.few else from_real_images if kind.name == "real" else (0.95, 1.0)
         tries = _PLAIN_TRIES if self._is_open else schedule.tries
         self.at: Position = context.kept.setdefault("position", Position(Learned(*hopes), tries))
@@ -148,7 +149,7 @@ class Search:
             best = risks.index(min(risks))
             if self._note_taught(only_the_size(start.plan), options[best], estimates[best]):
                 at.start, at.must_carve, at.tries = None, True, min(self.schedule.tries, 2)
-                if not self.goal.seeks_speed:
+                if not self.goal.seeks_speed or (self._is_open and self.kind.name == "real"):
                     self._carve(start.plan)
                     at.tries = 0
             return
@@ -207,7 +208,9 @@ class Search:
         """Whether the round's start must do, so that its training gets the time."""
         start, budget = self.at.start, self.context.budget
         if self._is_plain:
-            return budget.seconds_left < 1.2 * self.at.carving_seconds
+            # Real images teach so well that a first training must not wait for the carving to close in.
+            is_due = self.kind.name == "real" and self.at.round == 0 and start and self.trains
+            return budget.past(_FIRST_CARVING if is_due else 1.0, after=1.2 * self.at.carving_seconds)
         if not start or self._rank(start.speedup, start.hoped)[0] == 2:
             return False
         return budget.seconds_left < 5 * self.at.carving_seconds or (budget.past(0.45) and not self.kind.few)
@@ -326,7 +329,7 @@ class Search:
         if at.on_trial:
             return Task(at.on_trial[-1], stint_for(_TRIAL_SHARE, self.context), "trial")
         is_last = at.round + 1 == self._most_rounds or not self.goal.seeks_speed
-        share = 1.0 if is_last else 0.25 if self._rungs else 0.35 + 0.1 * at.round
+        share = 1.0 if is_last else 0.25 if self._rungs else 0.65 if self.kind.name == "real" else 0.35 + 0.1 * at.round
         return Task(start.student, stint_for(share, self.context))
 
     def _teaching_share(self) -> float:
