@@ -34,6 +34,7 @@ _NEGLIGIBLE = 0.15
 _DOUBT = 0.8
 # A start with this much risk knows next to nothing, and may then train better without the refit. A trial shows.
 _HOPELESS, _TRIAL_SHARE = 20.0, 0.12
+# With real images, the first round ends at this share of the budget.
 _FIRST_CARVING = 0.3
 
 
@@ -149,7 +150,8 @@ class Search:
             best = risks.index(min(risks))
             if self._note_taught(only_the_size(start.plan), options[best], estimates[best]):
                 at.start, at.must_carve, at.tries = None, True, min(self.schedule.tries, 2)
-                if not self.goal.seeks_speed or (self._is_open and self.kind.name == "real"):
+                if not self.goal.seeks_speed or (self._is_open and self._has_real_images):
+                    # The plan was chosen for what training will make of it, so it gets that chance.
                     self._carve(start.plan)
                     at.tries = 0
             return
@@ -176,6 +178,10 @@ class Search:
     def _is_open(self) -> bool:
         """Whether it seeks the most speed at one risk, with no ladder to climb."""
         return self.goal.seeks_speed and not self.goal.promised and not self.goal.ladder
+
+    @property
+    def _has_real_images(self) -> bool:
+        return self.kind.name == "real"
 
     @property
     def _is_plain(self) -> bool:
@@ -209,7 +215,7 @@ class Search:
         start, budget = self.at.start, self.context.budget
         if self._is_plain:
             # Real images teach so well that a first training must not wait for the carving to close in.
-            is_due = self.kind.name == "real" and self.at.round == 0 and start and self.trains
+            is_due = self._has_real_images and self.at.round == 0 and start and self.trains
             return budget.past(_FIRST_CARVING if is_due else 1.0, after=1.2 * self.at.carving_seconds)
         if not start or self._rank(start.speedup, start.hoped)[0] == 2:
             return False
@@ -328,14 +334,20 @@ class Search:
             self.pool.add(at.on_trial[0], "not refitted")
         if at.on_trial:
             return Task(at.on_trial[-1], stint_for(_TRIAL_SHARE, self.context), "trial")
-        is_last = at.round + 1 == self._most_rounds or not self.goal.seeks_speed
-        share = 1.0 if is_last else 0.25 if self._rungs else 0.65 if self.kind.name == "real" else 0.35 + 0.1 * at.round
-        return Task(start.student, stint_for(share, self.context))
+        return Task(start.student, stint_for(self._training_share(), self.context))
+
+    def _training_share(self) -> float:
+        """Of what is left."""
+        if self.at.round + 1 == self._most_rounds or not self.goal.seeks_speed:
+            return 1.0
+        if self._rungs:
+            return 0.25
+        return 0.65 if self._has_real_images else 0.35 + 0.1 * self.at.round
 
     def _teaching_share(self) -> float:
         """Of what is left. On made-up images no training follows, so it takes what carving again does not need."""
         budget = self.context.budget
-        if self.kind.name == "real" or budget.steps:
+        if self._has_real_images or budget.steps:
             return 0.35
         return min(max(1 - 2 * self.at.carving_seconds / budget.seconds_left, 0.25), 0.7)
 
