@@ -117,7 +117,9 @@ def test_training_mends_a_deep_cut_and_one_that_harms_is_thrown_away(trained, fi
     assert spoilt.onnx.read_bytes() == (spoilt.path / "start/student.onnx").read_bytes()
 
 
-def test_a_student_that_brings_weights_keeps_its_statistics(trained, tmp_path):
+def test_a_student_that_brings_weights_keeps_its_statistics(trained, tmp_path, monkeypatch):
+    # Five steps may not beat the start, and it is the trained student that is looked at.
+    monkeypatch.setattr("stillhouse.selection.pool.choose", lambda candidates, _: len(candidates) - 1)
     options = PREPROCESSING | {"steps": 5, "method": "balanced", "share": "stem"}
     first = stillhouse.distill(trained, student=teachers.shallow(), out=tmp_path / "first", **options)
     second = stillhouse.distill(trained, student=first, out=tmp_path / "second", **options)

@@ -81,13 +81,14 @@ def test_int8_that_was_measured_to_be_harmless_is_used_whatever_its_price(traine
 
 @pytest.mark.usefixtures("clockless")
 def test_the_float_twin_ships_where_int8_is_the_slower(trained, tmp_path, monkeypatch):
-    of_file = Timer.of_file
+    of_file, first = Timer.of_file, iter([1.0])  # Int8 alone gives no warning.
 
     def slow_in_int8(timer, file):
-        return of_file(timer, file) * (0.5 if any(n.op_type == "QuantizeLinear" for n in file.graph.node) else 1.6)
+        is_int8 = any(n.op_type == "QuantizeLinear" for n in file.graph.node)
+        return of_file(timer, file) * next(first, 0.5 if is_int8 else 1.6)
 
     monkeypatch.setattr(Timer, "of_file", slow_in_int8)
-    run = stillhouse.distill(trained, speedup=2, rescale=False, steps=1, out=tmp_path, **PREPROCESSING)
+    run = stillhouse.distill(trained, speedup=3, rescale=False, steps=1, out=tmp_path, **PREPROCESSING)
     assert any(row["cuts"][0].startswith("int8") for row in run.record["candidates"])
     assert not any(cut.startswith("int8") for cut in run.record["cuts"])
 
